@@ -1,0 +1,40 @@
+"""Hash-table embeddings for Keras 3, with checkpoints that never lose a step."""
+
+import importlib
+import sys
+from typing import TYPE_CHECKING, Any
+
+from keras_kv_ckpt.errors import CheckpointError
+
+if TYPE_CHECKING:
+    from keras_kv_ckpt.table.table import KvTable
+    from keras_kv_ckpt.training.layer import KvEmbedding
+    from keras_kv_ckpt.training.variable import KvVariable
+
+# Names load on first use, so that reading a checkpoint never waits for TensorFlow or numba.
+_HOMES = {
+    "KvEmbedding": "training.layer",
+    "KvTable": "table.table",
+    "KvVariable": "training.variable",
+}
+
+__all__ = [
+    "CheckpointError",
+    "KvEmbedding",
+    "KvTable",
+    "KvVariable",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+if "keras" in sys.modules:
+    __getattr__("KvEmbedding")  # registers the layer, which `load_model` must find

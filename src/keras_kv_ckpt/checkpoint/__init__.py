@@ -1,0 +1,1 @@
+"""The checkpoint format: writing, committing, reading and pruning, without TensorFlow."""

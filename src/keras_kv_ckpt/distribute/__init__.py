@@ -1,0 +1,1 @@
+"""Tables sharded over the workers of a `tf.distribute` strategy."""

@@ -1,0 +1,17 @@
+"""Errors that callers may want to catch, and checks of arguments."""
+
+import numbers
+
+
+class CheckpointError(Exception):
+    """A checkpoint is missing, damaged, or does not fit the model. The message names the file and cause."""
+
+
+def whole_number(name: str, value: object, minimum: int = 1, maximum: int | None = None) -> int:
+    """Returns the argument `name` as an `int`, or raises with what is allowed."""
+    if isinstance(value, numbers.Integral) and not isinstance(value, bool):
+        number = int(value)
+        if number >= minimum and (maximum is None or number <= maximum):
+            return number
+    allowed = f"of at least {minimum}" if maximum is None else f"from {minimum} to {maximum:,}"
+    raise ValueError(f"`{name}` must be an integer {allowed}. Received: {name}={value!r}")

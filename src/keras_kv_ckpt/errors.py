@@ -7,6 +7,10 @@ class CheckpointError(Exception):
     """A checkpoint is missing, damaged, or does not fit the model. The message names the file and cause."""
 
 
+class DamagedCheckpointError(CheckpointError):
+    """A file of a checkpoint is missing, cut or changed. An earlier checkpoint may still be whole."""
+
+
 def whole_number(name: str, value: object, minimum: int = 1, maximum: int | None = None) -> int:
     """Returns the argument `name` as an `int`, or raises with what is allowed."""
     if isinstance(value, numbers.Integral) and not isinstance(value, bool):

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -22,6 +22,13 @@ class TableInfo:
     dim: int
     slots: tuple[str, ...] = ()
     mask_zero: bool = False
+
+
+class Changes(NamedTuple):
+    """A chunk of what happened to a table: rows that were added or updated, and keys that were removed."""
+
+    rows: Rows
+    removed: Keys
 
 
 @dataclass(frozen=True)
@@ -100,6 +107,27 @@ class Checkpoint(ABC):
         """
         self.table(name)
         return (rows for rows in self.read_share(name, Share(worker, num_workers, partition)) if len(rows))
+
+    def changes(self, name: str, since: "Checkpoint") -> Iterator[Changes]:
+        """Yields, in chunks, what turns the table `name` of the checkpoint `since` into this one's.
+
+        ```python
+        for rows, removed in checkpoint.changes("users", since=older):
+            print(rows.keys, rows.values, removed)
+        ```
+
+        No key comes twice. If this is an increment on `since`, only the increments are read, and `removed`
+        may include keys that came and went in between. Otherwise both tables are read and compared.
+        """
+        from keras_kv_ckpt.checkpoint.compare import differences  # which builds on this module
+
+        self.table(name)
+        if not isinstance(since, Checkpoint):
+            raise TypeError(f"`since` must be a checkpoint from `open_checkpoint`. Received: since={since!r}")
+        return (
+            Changes(Rows.concatenate([added, changed]), removed)
+            for added, changed, removed in differences(self, since, name)
+        )
 
     def table(self, name: str) -> TableInfo:
         """`tables[name]`, or a `CheckpointError` that lists the names there are."""

@@ -1,0 +1,83 @@
+"""Loads one of our checkpoints into a table: the full one straight into its memory, then the increments."""
+
+import itertools
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from keras_kv_ckpt.checkpoint.base import Share
+from keras_kv_ckpt.checkpoint.chain import Link
+from keras_kv_ckpt.checkpoint.native import NativeCheckpoint
+from keras_kv_ckpt.checkpoint.parallel import ordered_map
+from keras_kv_ckpt.checkpoint.shard import Piece
+from keras_kv_ckpt.errors import CheckpointError, DamagedCheckpointError
+from keras_kv_ckpt.table.keys import owned_buckets
+from keras_kv_ckpt.table.rows import SECTIONS, Section
+
+if TYPE_CHECKING:
+    from keras_kv_ckpt.table.table import KvTable
+
+
+def load_table(
+    table: "KvTable",
+    checkpoint: NativeCheckpoint,
+    name: str,
+    *,
+    slots: Mapping[str, float],
+    worker: int = 0,
+    num_workers: int = 1,
+    sections: Collection[Section] = SECTIONS,
+) -> None:
+    """Replaces the rows and the clock of `table` by one worker's share of the saved table `name`.
+
+    If it fails once it has begun, the table refuses all use until another load succeeds.
+
+    Args:
+        slots: The slots that the table is to have, with the value for those that were not saved.
+    """
+    share, saved = Share(worker, num_workers), checkpoint.table(name)
+    if saved.dim != table.dim:
+        raise CheckpointError(
+            f"Table {name!r} of {checkpoint.path} has dim {saved.dim}, and cannot go into one of "
+            f"dim {table.dim}."
+        )
+    buckets = owned_buckets(share.worker, share.num_workers)
+    chains = {section: checkpoint.links(name, section) for section in SECTIONS if section in sections}
+    with table.loading(clock=checkpoint.clock(name), slots=slots):
+        for section, (base, *increments) in chains.items():
+            _load_whole(table, section, base, base.pieces(buckets))
+            for increment in increments:
+                for rows in increment.read(buckets, removed=True):
+                    table.unload(rows.keys, section)
+                for rows in increment.read(buckets):
+                    table.load(rows, section)
+
+
+def _load_whole(table: "KvTable", section: Section, link: Link, pieces: list[Piece]) -> None:
+    # The blocks at the edges of the share come first, because only they can tell how many rows it has.
+    edges = [piece for piece in pieces if piece.only is not None]
+    edge_rows = dict(zip(edges, ordered_map(Piece.read, edges, link.threads), strict=True))
+    sizes = [len(edge_rows[piece]) if piece in edge_rows else piece.block_rows for piece in pieces]
+    starts = [0, *itertools.accumulate(sizes)]
+    if not starts[-1]:
+        return
+    bulk, layout = table.bulk(section, starts[-1]), link.layout
+
+    def fill(number: int) -> None:
+        piece, room = pieces[number], bulk.destination(starts[number], starts[number + 1])
+        scratch = layout.empty(
+            len(room)
+        ).slots  # slots that the table does without still count in the checksum
+        rows = replace(room, slots={name: room.slots.get(name, scratch[name]) for name in layout.slots})
+        if piece in edge_rows:
+            for target, source in zip(layout.columns(rows), layout.columns(edge_rows[piece]), strict=True):
+                target[...] = source
+        else:
+            piece.source.read_block(piece.number, rows)
+        try:
+            bulk.add(starts[number], link.aged(rows))
+        except ValueError as error:
+            raise DamagedCheckpointError(f"{piece.source.file} is damaged. {error}.") from error
+
+    for _ in ordered_map(fill, range(len(pieces)), link.threads):
+        pass

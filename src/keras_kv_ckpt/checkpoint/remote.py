@@ -1,0 +1,124 @@
+"""Files on any store that fsspec reaches."""
+
+import posixpath
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from fsspec import AbstractFileSystem
+from fsspec.core import url_to_fs
+from fsspec.implementations.local import LocalFileSystem
+
+from keras_kv_ckpt.checkpoint.storage import ABSENT, UNFINISHED, Location, Write, locate
+from keras_kv_ckpt.errors import CheckpointError
+
+
+class RemoteLocation(Location):
+    """Uses only those methods of fsspec that expand no wildcards. Its backends raise errors of any class."""
+
+    threads = 8
+
+    def __init__(self, filesystem: Any, path: str, url: str) -> None:
+        self._filesystem, self._path, self.url = filesystem, path, url
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self._path)
+
+    @property
+    def parent(self) -> "RemoteLocation":
+        return RemoteLocation(self._filesystem, posixpath.dirname(self._path), self.url.rpartition("/")[0])
+
+    def __truediv__(self, name: str) -> "RemoteLocation":
+        return RemoteLocation(self._filesystem, posixpath.join(self._path, name), f"{self.url}/{name}")
+
+    def entries(self) -> dict[str, int | None]:
+        with self._trying("list", Exception), suppress(*ABSENT):
+            return {
+                posixpath.basename(path): None if entry["type"] == "directory" else int(entry["size"] or 0)
+                for entry in self._uncached().ls(self._path, detail=True)
+                if (path := entry["name"].rstrip("/")) != self._path
+            }
+        return {}
+
+    def size(self) -> int:
+        with self._trying("read", Exception):
+            return int(self._uncached().size(self._path))
+
+    def read(self) -> bytes:
+        with self._trying("read", Exception):
+            return bytes(self._uncached().cat_file(self._path))
+
+    def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
+        if not (size := sum(map(len, buffers))):
+            return
+        with self._trying("read", Exception):
+            data = memoryview(self._filesystem.cat_file(self._path, start=offset, end=offset + size))
+        if len(data) != size:
+            raise self._cut_short()
+        for buffer in buffers:
+            buffer[:], data = data[: len(buffer)], data[len(buffer) :]
+
+    @contextmanager
+    def create(self) -> Iterator[Write]:
+        def write(data: bytes | memoryview) -> None:
+            with self._trying("write", Exception):
+                file.write(data)
+
+        with self._trying("write", Exception):
+            try:
+                file = self._filesystem.open(self._path, "wb")
+            except FileNotFoundError:  # Only now: on an object store, `makedirs` creates a mistyped bucket.
+                self._filesystem.makedirs(self.parent._path, exist_ok=True)
+                file = self._filesystem.open(self._path, "wb")
+        try:
+            yield write
+        finally:
+            with self._trying("write", Exception):
+                file.close()
+
+    def publish(self, content: bytes) -> None:
+        if self._renames():
+            unfinished = self.parent / (self.name + UNFINISHED)
+            with unfinished.create() as write:
+                write(content)
+            unfinished.move_to(self)
+        else:
+            with self._trying("write", Exception):
+                self._filesystem.pipe_file(self._path, content)
+
+    def move_to(self, target: Location) -> None:
+        assert isinstance(target, RemoteLocation)
+        with target._trying("write", Exception):
+            if self._renames():
+                self._filesystem.mv(self._path, target._path)
+            else:
+                self._uncached().cp_file(self._path, target._path)
+                self._filesystem.rm_file(self._path)
+
+    def remove(self) -> None:
+        with self._trying("remove", Exception), suppress(*ABSENT):
+            self._filesystem.rm_file(self._path)
+
+    def remove_if_empty(self) -> None:
+        if not self.names():
+            with suppress(Exception):  # most object stores have no folders to remove
+                self._filesystem.rmdir(self._path)
+
+    def _renames(self) -> bool:
+        """A file system has a rename of its own. An object store has none, but its uploads are atomic."""
+        return not self._filesystem.async_impl and type(self._filesystem).mv is not AbstractFileSystem.mv
+
+    def _uncached(self) -> Any:
+        self._filesystem.invalidate_cache(self._path)
+        return self._filesystem
+
+
+def locate_url(url: str) -> Location:
+    try:
+        filesystem, path = url_to_fs(url)
+    except (ImportError, ValueError, OSError) as error:
+        raise CheckpointError(f"Cannot open {url}: {error}") from error
+    if isinstance(filesystem, LocalFileSystem):
+        return locate(path)
+    return RemoteLocation(filesystem, path.rstrip("/"), url.rstrip("/"))

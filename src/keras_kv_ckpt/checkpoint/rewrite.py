@@ -1,0 +1,138 @@
+"""Writes a full checkpoint of ours from any other: converting, compacting and resharding are all this."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+import numpy as np
+
+from keras_kv_ckpt.checkpoint.base import Checkpoint
+from keras_kv_ckpt.checkpoint.chain import windows
+from keras_kv_ckpt.checkpoint.commit import Committer, Draft
+from keras_kv_ckpt.checkpoint.compare import Grouped, grouped
+from keras_kv_ckpt.checkpoint.dense import write_dense
+from keras_kv_ckpt.checkpoint.directory import survey
+from keras_kv_ckpt.checkpoint.manifest import SavedSection, SavedTable, as_json, shard_name
+from keras_kv_ckpt.checkpoint.marks import Marks
+from keras_kv_ckpt.checkpoint.native import NativeCheckpoint
+from keras_kv_ckpt.checkpoint.parallel import ordered_map
+from keras_kv_ckpt.checkpoint.retention import remove_checkpoint
+from keras_kv_ckpt.checkpoint.shard import blocks_of, write_shard
+from keras_kv_ckpt.checkpoint.spill import WINDOW_BYTES
+from keras_kv_ckpt.checkpoint.storage import Location, PathLike, locate
+from keras_kv_ckpt.errors import CheckpointError, whole_number
+from keras_kv_ckpt.table.keys import BUCKETS, owned_buckets
+from keras_kv_ckpt.table.rows import SECTIONS, Rows, Section
+
+Progress = Callable[[int], object]
+
+
+def write_checkpoint(
+    source: Checkpoint,
+    directory: PathLike,
+    *,
+    num_shards: int = 1,
+    tables: Iterable[str] | None = None,
+    replace: bool = False,
+    progress: Progress | None = None,
+) -> NativeCheckpoint:
+    """Adds a full checkpoint with the content of `source` to `directory`, in bounded memory.
+
+    ```python
+    write_checkpoint(kv.open_checkpoint("ckpt"), "resharded", num_shards=8)
+    ```
+
+    Args:
+        source: A checkpoint in any format. Another system's is sorted in a temporary file, table by table.
+        directory: Where to write.
+        num_shards: How many files each table gets. Any number of workers can read any number of shards.
+        tables: The names of the tables to copy. By default, all.
+        replace: Whether to remove the checkpoints that `directory` had, once the new one is committed.
+        progress: Called with the number of rows in each chunk that is written.
+    """
+    num_shards = whole_number("num_shards", num_shards, maximum=BUCKETS)
+    names = list(source.tables if tables is None else dict.fromkeys(tables))
+    pools = {name: source.pool(name) for name in names}
+    committer = Committer(locate(directory))
+    older = survey(committer.directory) if replace else {}
+    native = source if isinstance(source, NativeCheckpoint) else None
+    draft = Draft(
+        committer.next_id(),
+        source.step,
+        num_shards,
+        metadata=as_json("metadata", source.metadata),
+        training=native.training if native else {},
+        ranking=native.ranking if native else None,
+        score=native.score if native else None,
+    )
+    folder = committer.directory / draft.id
+    try:
+        saved = {
+            name: _TableCopy(source, name, folder, number, num_shards, progress).write()
+            for number, name in enumerate(names)
+        }
+        checkpoint = committer.commit(
+            draft, *write_dense(folder, native.dense() if native else {}, saved, pools)
+        )
+    except BaseException as error:
+        Marks(folder, worker=0, num_workers=1, timeout=0).fail(error)
+        raise
+    for name in reversed(older):
+        remove_checkpoint(committer.directory / name)
+    return checkpoint
+
+
+class _TableCopy:
+    def __init__(
+        self,
+        source: Checkpoint,
+        name: str,
+        folder: Location,
+        number: int,
+        shards: int,
+        progress: Progress | None,
+    ) -> None:
+        self.source, self.name, self.folder, self.number = source, name, folder, number
+        self.num_shards, self.progress = shards, progress
+        self.clock = source.clock(name) if isinstance(source, NativeCheckpoint) else 0
+
+    def write(self) -> SavedTable:
+        info = self.source.table(self.name)
+        sections = {section: saved for section in SECTIONS if (saved := self._write_section(section)).total}
+        return SavedTable(info.dim, tuple(info.slots), info.mask_zero, self.clock, sections)
+
+    def _write_section(self, section: Section) -> SavedSection:
+        shards = []
+        with grouped(self.source, self.name, section) as rows:
+            block_rows = rows.layout.block_rows(rows.rows // self.num_shards)
+            for worker in range(self.num_shards if rows.rows else 0):
+                file = self.folder / shard_name(self.number, section, worker)
+                chunks = self._chunks(rows, owned_buckets(worker, self.num_shards), section)
+                shards += write_shard(file, worker, blocks_of(chunks, rows.layout, block_rows))
+        total = sum(shard.rows for shard in shards)
+        if total != rows.rows:
+            raise CheckpointError(
+                f"{self.source.path} has {total:,} rows of {self.name!r}, not {rows.rows:,}."
+            )
+        return SavedSection(total, whole=True, shards=tuple(shards))
+
+    def _chunks(self, source: Grouped, buckets: range, section: Section) -> Iterator[Rows]:
+        def read(window: range) -> Rows:
+            rows = source.read(window)
+            if not isinstance(self.source, NativeCheckpoint):
+                self._require_finite(rows)
+            return rows
+
+        for rows in ordered_map(read, windows(buckets, source.nbytes, WINDOW_BYTES), threads=2):
+            if rows.ages is not None:  # no row can be older than its table
+                self.clock = max(self.clock, int(rows.ages.max(initial=0)))
+            yield rows
+            if self.progress is not None and section == "rows":
+                self.progress(len(rows))
+
+    def _require_finite(self, rows: Rows) -> None:
+        for column in (rows.values, *rows.slots.values()):
+            if not (finite := np.isfinite(column)).all():
+                key = rows.keys[np.argmin(finite.all(axis=1))]
+                raise CheckpointError(
+                    f"{self.source.path} has NaN or infinity at key {key} of table {self.name!r}, and a "
+                    "checkpoint of ours never does."
+                )

@@ -1,0 +1,205 @@
+"""A shard file: blocks of rows in bucket order, then an index with each block's buckets and checksum."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from keras_kv_ckpt.checkpoint.base import TableInfo
+from keras_kv_ckpt.checkpoint.manifest import SavedTable, Shard, checksum_of
+from keras_kv_ckpt.checkpoint.storage import Location, bytes_of
+from keras_kv_ckpt.errors import DamagedCheckpointError
+from keras_kv_ckpt.table.keys import BUCKETS, buckets_of, owned_buckets
+from keras_kv_ckpt.table.rows import Rows, Section
+
+_INDEX = np.dtype([("first", "<u4"), ("last", "<u4"), ("checksum", "<u8")])
+_SMALLEST_BLOCK, _LARGEST_BLOCK = 32 << 10, 2 << 20
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The columns of a shard, which follow one another within each block."""
+
+    dim: int = 0
+    slots: tuple[str, ...] = ()
+    keys_only: bool = False
+
+    @staticmethod
+    def of(table: SavedTable | TableInfo, section: Section) -> "Layout":
+        return Layout(
+            0 if section == "waiting" else table.dim, tuple(table.slots) if section == "rows" else ()
+        )
+
+    @property
+    def row_bytes(self) -> int:
+        return 8 if self.keys_only else 24 + 4 * self.dim * (1 + len(self.slots))
+
+    def block_rows(self, rows: int) -> int:
+        """Blocks fit the processor's cache, and are many, so that a share is read with little else."""
+        size = min(max(rows * self.row_bytes // 256, _SMALLEST_BLOCK), _LARGEST_BLOCK)
+        return max(1, size // self.row_bytes)
+
+    def file_bytes(self, shard: Shard) -> int:
+        return shard.rows * self.row_bytes + -(-shard.rows // shard.block_rows) * _INDEX.itemsize
+
+    def empty(self, size: int) -> Rows:
+        if self.keys_only:
+            return Rows(np.empty(size, np.int64), np.empty((size, 0), np.float32))
+        return Rows.empty(size, self.dim, self.slots)
+
+    def conform(self, rows: Rows) -> Rows:
+        """`rows` in contiguous columns of the right types, with zeros for counts and ages that it lacks."""
+        counts, ages = (
+            np.zeros(len(rows), np.int64) if column is None else np.ascontiguousarray(column, np.int64)
+            for column in (rows.counts, rows.ages)
+        )
+        slots = {name: np.ascontiguousarray(rows.slots[name], np.float32) for name in self.slots}
+        keys, values = (
+            np.ascontiguousarray(rows.keys, np.int64),
+            np.ascontiguousarray(rows.values, np.float32),
+        )
+        return Rows(keys, values, slots, counts, ages)
+
+    def columns(self, rows: Rows) -> list[NDArray[Any]]:
+        if self.keys_only:
+            return [rows.keys]
+        assert rows.counts is not None
+        assert rows.ages is not None
+        return [rows.keys, rows.counts, rows.ages, rows.values, *(rows.slots[name] for name in self.slots)]
+
+    def buffers(self, rows: Rows) -> list[memoryview]:
+        return [bytes_of(column) for column in self.columns(rows)]
+
+
+REMOVED = Layout(keys_only=True)
+
+
+class Block(NamedTuple):
+    """Rows that are ready to be written."""
+
+    rows: int
+    buffers: list[memoryview]
+    entry: tuple[int, int, int]
+
+    @staticmethod
+    def of(rows: Rows, layout: Layout) -> "Block":
+        buffers = layout.buffers(rows)
+        first, last = buckets_of(rows.keys[[0, -1]])
+        return Block(len(rows), buffers, (first, last, _checksum(buffers)))
+
+
+def _checksum(buffers: Iterable[memoryview]) -> int:
+    state = xxhash.xxh3_64()
+    for buffer in buffers:
+        state.update(buffer)
+    return state.intdigest()
+
+
+def write_shard(file: Location, worker: int, blocks: Iterator[Block]) -> list[Shard]:
+    """Writes blocks of one size, but for a shorter last one. Returns the shard, or none if there are none."""
+    if (first := next(blocks, None)) is None:
+        return []
+    sizes, entries = [], []
+    with file.create() as write:
+        for block in itertools.chain([first], blocks):
+            for buffer in block.buffers:
+                write(buffer)
+            sizes.append(block.rows)
+            entries.append(block.entry)
+        index = np.array(entries, _INDEX).tobytes()
+        write(index)
+    return [Shard(file.name, worker, sum(sizes), sizes[0], checksum_of(index))]
+
+
+def blocks_of(chunks: Iterable[Rows], layout: Layout, block_rows: int) -> Iterator[Block]:
+    """Cuts chunks of any size into blocks of one size."""
+    rest = layout.empty(0)
+    for rows in chunks:
+        if len(rest):
+            missing = block_rows - len(rest)
+            rest, rows = Rows.concatenate([rest, rows[:missing]]), rows[missing:]
+            if len(rest) < block_rows:
+                continue
+            yield Block.of(rest, layout)
+        end = len(rows) - len(rows) % block_rows
+        for start in range(0, end, block_rows):
+            yield Block.of(rows[start : start + block_rows], layout)
+        rest = Rows.concatenate([rows[end:]])  # a copy, which lets the chunk go
+    if len(rest):
+        yield Block.of(rest, layout)
+
+
+class ShardFile:
+    """Reads verified blocks. Any number of threads may share it."""
+
+    def __init__(self, folder: Location, shard: Shard, layout: Layout, num_workers: int) -> None:
+        self.file, self.shard, self.layout = folder / shard.file, shard, layout
+        self.buckets = owned_buckets(shard.worker, num_workers)
+
+    @cached_property
+    def _index(self) -> NDArray[Any]:
+        size, expected = self.file.size(), self.layout.file_bytes(self.shard)
+        if size != expected:
+            raise DamagedCheckpointError(f"{self.file} has {size:,} bytes, but should have {expected:,}.")
+        start = self.shard.rows * self.layout.row_bytes
+        index = np.empty((size - start) // _INDEX.itemsize, _INDEX)
+        self.file.read_into(start, [bytes_of(index)])
+        if checksum_of(bytes_of(index)) != self.shard.checksum:
+            raise DamagedCheckpointError(
+                f"{self.file} is damaged or from another checkpoint: its index has the wrong checksum."
+            )
+        bounds = np.column_stack([index["first"], index["last"]]).ravel().tolist()
+        bounds = [self.buckets.start, *bounds, self.buckets.stop - 1]
+        if bounds != sorted(bounds):
+            raise DamagedCheckpointError(
+                f"{self.file} does not hold the buckets of worker {self.shard.worker}."
+            )
+        return index
+
+    @property
+    def index_bytes(self) -> int:
+        return self._index.nbytes
+
+    def overlaps(self, buckets: range) -> bool:
+        return max(buckets.start, self.buckets.start) < min(buckets.stop, self.buckets.stop)
+
+    def pieces(self, buckets: range = range(BUCKETS)) -> list["Piece"]:
+        """The blocks that may have rows in `buckets`. The file's size is checked by then."""
+        first, last = self._index["first"], self._index["last"]
+        inside = (first >= buckets.start) & (last < buckets.stop)
+        numbers = np.flatnonzero((last >= buckets.start) & (first < buckets.stop)).tolist()
+        return [Piece(self, number, None if inside[number] else buckets) for number in numbers]
+
+    def read_block(self, number: int, out: Rows) -> None:
+        buffers = self.layout.buffers(out)
+        self.file.read_into(number * self.shard.block_rows * self.layout.row_bytes, buffers)
+        if _checksum(buffers) != int(self._index["checksum"][number]):
+            raise DamagedCheckpointError(
+                f"{self.file} is damaged: the checksum of block {number} does not match."
+            )
+
+
+class Piece(NamedTuple):
+    """One block to read. If it straddles the edge of what is wanted, `only` has the buckets to keep."""
+
+    source: ShardFile
+    number: int
+    only: range | None
+
+    @property
+    def block_rows(self) -> int:
+        shard = self.source.shard
+        return min(shard.block_rows, shard.rows - self.number * shard.block_rows)
+
+    def read(self) -> Rows:
+        rows = self.source.layout.empty(self.block_rows)
+        self.source.read_block(self.number, rows)
+        if self.only is None:
+            return rows
+        start, stop = np.searchsorted(buckets_of(rows.keys), [self.only.start, self.only.stop])
+        return rows[start:stop]

@@ -1,0 +1,84 @@
+"""Writes one worker's snapshots of its tables as shard files."""
+
+from collections.abc import Mapping
+from contextlib import closing
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from keras_kv_ckpt.checkpoint.manifest import SavedSection, SavedTable, Shard, shard_name
+from keras_kv_ckpt.checkpoint.parallel import ordered_map
+from keras_kv_ckpt.checkpoint.shard import REMOVED, Block, Layout, blocks_of, write_shard
+from keras_kv_ckpt.checkpoint.spill import bucket_order
+from keras_kv_ckpt.checkpoint.storage import Location
+from keras_kv_ckpt.errors import CheckpointError
+from keras_kv_ckpt.table.keys import owned_buckets, owners_of
+from keras_kv_ckpt.table.rows import Keys, Rows
+
+if TYPE_CHECKING:
+    from keras_kv_ckpt.table.snapshot import SectionSnapshot, Snapshot
+
+_TABLES_AT_ONCE = 4  # so that the syncs of small files overlap
+_COPYING_THREADS = 2  # one copies under the table's lock while the other checks and hashes
+
+
+def write_snapshots(
+    folder: Location, snapshots: Mapping[str, "Snapshot"], worker: int, num_workers: int
+) -> dict[str, SavedTable]:
+    """Writes each snapshot and closes it, so that its table stops logging old rows as early as can be."""
+
+    def write_table(numbered: tuple[int, str]) -> SavedTable:
+        number, name = numbered
+        sections = {}
+        with snapshots[name] as snapshot:
+            for section, rows in snapshot.sections.items():
+                file, removed_file = (
+                    folder / shard_name(number, section, worker, removed) for removed in (False, True)
+                )
+                try:
+                    shards = _write_rows(file, rows, worker, num_workers)
+                except (FloatingPointError, _StrayKeyError) as error:
+                    raise CheckpointError(
+                        f"Table {name!r} was not saved to {folder.parent}. {error}."
+                    ) from error
+                removed = _write_removed(removed_file, rows.removed, worker, num_workers)
+                sections[section] = SavedSection(rows.total, rows.whole, tuple(shards), tuple(removed))
+        slots = snapshot.sections["rows"].slots
+        return SavedTable(snapshot.dim, slots, bool(snapshot.mask_zero), int(snapshot.clock), sections)
+
+    written = ordered_map(write_table, list(enumerate(snapshots)), _TABLES_AT_ONCE)
+    return dict(zip(snapshots, written, strict=True))
+
+
+class _StrayKeyError(Exception):
+    pass
+
+
+def _write_rows(file: Location, section: "SectionSnapshot", worker: int, num_workers: int) -> list[Shard]:
+    if not section.total:
+        return []
+    starts, owned = section.bucket_starts, owned_buckets(worker, num_workers)
+    size = int(starts[-1])
+    if starts[owned.stop] - starts[owned.start] != size:
+        stray = 0 if starts[owned.start] else size - 1
+        raise _StrayKeyError(
+            f"Worker {worker} holds key {section.read(stray, stray + 1).keys[0]}, which belongs to another. "
+            "Give each worker's table only its own keys"
+        )
+    layout = Layout(section.dim, section.slots)
+    step = layout.block_rows(size)
+
+    def block(start: int) -> Block:
+        stop = min(start + step, size)
+        return Block.of(section.read(start, stop, layout.empty(stop - start)), layout)
+
+    with closing(ordered_map(block, range(0, size, step), _COPYING_THREADS)) as blocks:
+        return write_shard(file, worker, blocks)
+
+
+def _write_removed(file: Location, keys: Keys, worker: int, num_workers: int) -> list[Shard]:
+    if not len(keys):
+        return []
+    keys = keys[owners_of(keys, num_workers) == worker]
+    rows = Rows(keys[bucket_order(keys)], np.empty((len(keys), 0), np.float32))
+    return write_shard(file, worker, blocks_of([rows], REMOVED, REMOVED.block_rows(len(rows))))

@@ -1,0 +1,94 @@
+"""Reading records as they were when a snapshot was taken."""
+
+import numpy as np
+
+from keras_kv_ckpt.table import keys as hashing
+from keras_kv_ckpt.table.kernels.compiling import Array, helper, kernel
+from keras_kv_ckpt.table.kernels.index import LOW_HALF, mix
+from keras_kv_ckpt.table.kernels.intrinsics import AHEAD, copy_row, prefetch
+from keras_kv_ckpt.table.kernels.layout import COUNT, FREE, KEY, STAMP, UPDATED
+
+_bucket_of_hash = helper(hashing.bucket_of_hash)
+
+
+@helper
+def _bucket(key: int) -> int:
+    return np.int64(_bucket_of_hash(mix(np.uint64(key))))  # type: ignore[return-value]
+
+
+@kernel
+def select(
+    meta: Array, undo: Array, start: int, stop: int, since: int, mark: int, rows: Array, keys: Array
+) -> int:
+    """Lists the snapshot's records from row `start` to `stop`, and returns how many they are."""
+    size = 0
+    for row in range(start, stop):
+        stamp = meta[row, STAMP]
+        if stamp >> 32 > mark:
+            if stamp & LOW_HALF:
+                rows[size], keys[size] = row, undo[(stamp & LOW_HALF) - 1, KEY]
+                size += 1
+        elif stamp >> 32 > since and meta[row, COUNT] != FREE:
+            rows[size], keys[size] = row, meta[row, KEY]
+            size += 1
+    return size
+
+
+@kernel
+def count_buckets(keys: Array, sizes: Array) -> None:
+    for key in keys:
+        sizes[_bucket(key)] += 1
+
+
+@kernel
+def sort_into_buckets(keys: Array, rows: Array, cursors: Array, order: Array) -> None:
+    for i in range(len(keys)):
+        bucket = _bucket(keys[i])
+        order[cursors[bucket]] = rows[i]
+        cursors[bucket] += 1
+
+
+@kernel
+def read_meta(
+    meta: Array,
+    undo: Array,
+    rows: Array,
+    mark: int,
+    clock: int,
+    places: Array,
+    keys: Array,
+    counts: Array,
+    ages: Array,
+) -> None:
+    """Fills the outputs, and `places` with each record's row, or -1 - its place in the undo log."""
+    n = len(rows)
+    for i in range(n):
+        if i + 2 * AHEAD < n:
+            prefetch(meta, rows[i + 2 * AHEAD])
+        source, row, stamp = meta, np.int64(rows[i]), meta[rows[i], STAMP]
+        places[i] = row
+        if stamp >> 32 > mark:
+            source, row = undo, (stamp & LOW_HALF) - 1
+            places[i] = -1 - row
+        keys[i], counts[i], ages[i] = source[row, KEY], source[row, COUNT], clock - source[row, UPDATED]
+
+
+@kernel
+def read_column(column: Array, undo: Array, places: Array, out: Array) -> None:
+    n = len(places)
+    for i in range(n):
+        if i + 2 * AHEAD < n:
+            prefetch(column, max(places[i + 2 * AHEAD], 0))
+        if places[i] >= 0:
+            copy_row(out, i, column, places[i])
+        else:
+            copy_row(out, i, undo, -1 - places[i])
+
+
+@kernel
+def all_finite(bits: Array) -> bool:
+    """Whether float32 values, viewed as int32, are all finite."""
+    largest = np.int32(0)
+    for i in range(len(bits)):
+        largest = max(largest, np.int32(bits[i] & 0x7FFFFFFF))
+    return largest < 0x7F800000  # type: ignore[return-value]

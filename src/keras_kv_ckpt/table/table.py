@@ -1,0 +1,219 @@
+"""The hash table that users and the layer call."""
+
+import math
+import numbers
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from keras_kv_ckpt.errors import whole_number
+from keras_kv_ckpt.table import eviction, rules
+from keras_kv_ckpt.table.gradient import Distinct, Gradient
+from keras_kv_ckpt.table.kernels import records, update
+from keras_kv_ckpt.table.kernels.layout import COUNT, KEY, UPDATED
+from keras_kv_ckpt.table.keys import as_keys
+from keras_kv_ckpt.table.memory import aligned_empty
+from keras_kv_ckpt.table.rows import MAX_DIM, Floats, Ints, Keys, Mask, Rows
+from keras_kv_ckpt.table.state import TableState
+from keras_kv_ckpt.table.store import Store
+
+_BLOCK_VALUES = 256  # per array that a row rule works on at a time
+_ADD = rules.sgd(learning_rate=-1.0)
+
+
+class KvTable(TableState):
+    """Rows of float32 by key. Any thread may call it, also during training.
+
+    ```python
+    table = layer.table
+    table.upsert([7, -1], np.ones((2, table.dim)))
+    table.lookup([7, 8])  # the row of 7, and the initial row of 8
+    ```
+
+    Keys are integers or strings, of any shape. The arguments are those of `KvEmbedding`, and `pool`
+    holds the values that initial rows are made of (zeros by default).
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        *,
+        pool: Floats | None = None,
+        mask_zero: bool = False,
+        min_count: int = 1,
+        ttl_steps: int | None = None,
+        min_norm: float | None = None,
+        max_rows: int | None = None,
+    ) -> None:
+        dim = whole_number("dim", dim, maximum=MAX_DIM)
+        if min_norm is not None and not (isinstance(min_norm, numbers.Real) and 0 < min_norm < math.inf):
+            raise ValueError(f"`min_norm` must be a positive number or None. Received: min_norm={min_norm!r}")
+        self.min_count = whole_number("min_count", min_count)
+        self.ttl_steps = None if ttl_steps is None else whole_number("ttl_steps", ttl_steps)
+        self.min_norm = None if min_norm is None else float(min_norm)
+        max_rows = None if max_rows is None else whole_number("max_rows", max_rows)
+        super().__init__(np.zeros((1, dim), np.float32), mask_zero, max_rows)
+        if pool is not None:
+            self.pool = pool
+        self._block = aligned_empty((5, max(_BLOCK_VALUES // dim, 1), dim))
+        self._block.fill(0)
+
+    def __len__(self) -> int:
+        return len(self._stores["rows"])
+
+    def __repr__(self) -> str:
+        return f"<KvTable dim={self.dim}, rows={len(self):,}, bytes={self.nbytes:,}>"
+
+    @property
+    def nbytes(self) -> int:
+        """The memory in use: rows, slots, counts, waiting keys and the index."""
+        with self._lock:
+            return sum(store.nbytes for store in self._stores.values())
+
+    def keys(self) -> Keys:
+        """The keys that have a row, in no particular order."""
+        with self._lock:
+            self.check_usable()
+            store = self._stores["rows"]
+            return store.meta[store.live_rows(), KEY]
+
+    def items(self) -> Iterator[Rows]:
+        """Yields copies of the rows, with their slots, counts and ages, in chunks of a few megabytes."""
+        return self.chunks("rows")
+
+    def contains(self, keys: ArrayLike) -> Mask:
+        """Whether each key has a row."""
+        flat, shape = self._flatten(keys)
+        with self._lock:
+            self.check_usable()
+            return (self._stores["rows"].find(flat)[0] >= 0).reshape(shape)
+
+    def counts(self, keys: ArrayLike) -> Ints:
+        """How often each key has occurred in training, whether or not it has a row yet."""
+        flat, shape = self._flatten(keys)
+        with self._lock:
+            self.check_usable()
+            return (self._stores["rows"].counts(flat) + self._stores["waiting"].counts(flat)).reshape(shape)
+
+    def lookup(self, keys: ArrayLike) -> Floats:
+        """The row of each key, or its initial row if it has none. Changes nothing."""
+        flat, shape = self._flatten(keys)
+        return self.gather(flat).reshape(*shape, self.dim)
+
+    def upsert(self, keys: ArrayLike, values: ArrayLike) -> None:
+        """Sets rows, which count as just updated. Keys that had a row keep their slots and counts."""
+        flat, shape = self._flatten(keys)
+        rows = np.asarray(values, np.float32)
+        if rows.shape != (*shape, self.dim):
+            raise ValueError(f"Expected `values` of shape {(*shape, self.dim)}. Received: {rows.shape}")
+        if not np.isfinite(rows).all():
+            raise ValueError("`values` holds NaN or infinity, and no checkpoint would accept such rows.")
+        self.check_usable()
+        self.load(Rows(flat, rows.reshape(-1, self.dim)))
+
+    def remove(self, keys: ArrayLike) -> int:
+        """Forgets keys, with their slots and counts. Returns how many had a row."""
+        flat, _ = self._flatten(keys)
+        with self._lock:
+            self.check_usable()
+            self.unload(flat, "waiting")
+            self.unload(flat, "pending")
+            return self.unload(flat, "rows")
+
+    def evict(self) -> int:
+        """Drops what `ttl_steps` and `min_norm` rule out. Returns how many rows that was."""
+        with self._lock:
+            self.check_usable()
+            updated_before = None if self.ttl_steps is None else self.clock - self.ttl_steps
+            eviction.evict(self._stores["waiting"], updated_before, None)
+            return eviction.evict(self._stores["rows"], updated_before, self.min_norm)
+
+    def gather(self, keys: Keys) -> Floats:
+        """`lookup` for a contiguous vector of int64."""
+        out = aligned_empty((len(keys), self.dim))
+        with self._lock:
+            self.check_usable()
+            store = self._stores["rows"]
+            rows, _ = store.find(keys, self.mask_zero)
+            records.gather(store.records.columns[1], rows, keys, store.pool, store.factors, out)
+        return out
+
+    def gather_sums(self, keys: Keys, bags: Ints, size: int) -> Floats:
+        """`size` sums of rows: that of `keys[i]` goes to sum `bags[i]`."""
+        if len(bags) != len(keys) or (len(bags) and not 0 <= bags.min() <= bags.max() < size):
+            raise ValueError(f"Each of the {len(keys)} ids must belong to one of the {size} lists")
+        out = aligned_empty((size + 1, self.dim))
+        out.fill(0)
+        with self._lock:
+            self.check_usable()
+            store = self._stores["rows"]
+            rows, _ = store.find(keys, self.mask_zero)
+            values = store.records.columns[1]
+            records.gather_sums(values, rows, keys, store.pool, store.factors, bags, out[size:], out)
+            del values
+        return out[:size]
+
+    def gradient(self, keys: Keys, rows: Floats, sources: Ints | None = None) -> Gradient:
+        """Sums the gradient `rows[i]`, or `rows[sources[i]]`, of each `keys[i]`."""
+        if rows.shape[1:] != (self.dim,) or len(rows if sources is None else sources) != len(keys):
+            raise ValueError(f"Expected a gradient of shape {(len(keys), self.dim)}. Received: {rows.shape}")
+        gradient = Gradient.of(Distinct.of(keys), rows, sources)
+        if self.mask_zero:
+            return gradient.select(gradient.keys != 0)
+        return gradient
+
+    def update(self, keys: ArrayLike, gradients: ArrayLike, step: rules.Step) -> None:
+        """One training step, for use without Keras."""
+        flat, _ = self._flatten(keys)
+        self.apply(self.gradient(flat, np.require(gradients, np.float32, "CWA").reshape(-1, self.dim)), step)
+
+    def apply(self, gradient: Gradient, step: rules.Step) -> None:
+        """Ticks the clock, admits new keys, updates rows, and keeps within `max_rows`."""
+        with self._lock:
+            self.check_usable()
+            self.set_slots(step.slots)
+            self.clock += 1
+            if self.min_count > 1:
+                gradient = self._admit(gradient)
+            self._run(self._stores["rows"], gradient, step)
+            self._trim()
+
+    def accumulate(self, gradient: Gradient) -> None:
+        """Adds to the pending gradient, which checkpoints keep."""
+        with self._lock:
+            self._run(self._stores["pending"], gradient, _ADD)
+
+    def take_pending(self) -> Gradient:
+        with self._lock:
+            store, self._stores["pending"] = self._stores["pending"], self._new_store("pending")
+            pending = store.read(store.live_rows(), self.clock)
+        assert pending.counts is not None
+        return Gradient(pending.keys, pending.values, pending.counts)
+
+    def _run(self, store: Store, gradient: Gradient, step: rules.Step) -> None:
+        rows = store.open_rows(gradient.keys)
+        scratch = self._block, self._block.reshape(5, -1)
+        rule = step.rule, step.packed(), step.order
+        update.apply_rule(
+            store.records.columns, rows, gradient.sums, gradient.counts, self.clock, *rule, *scratch
+        )
+
+    def _admit(self, gradient: Gradient) -> Gradient:
+        """Counts the keys that have no row, and leaves out those that must wait on."""
+        rows, absent = self._stores["rows"].find(gradient.keys)
+        if not absent:
+            return gradient
+        waiting, admitted = self._stores["waiting"], rows >= 0
+        new = np.flatnonzero(~admitted)
+        places = waiting.open_rows(gradient.keys[new])
+        totals = gradient.counts.copy()
+        totals[new] += waiting.meta[places, COUNT]
+        waiting.meta[places, COUNT], waiting.meta[places, UPDATED] = totals[new], self.clock
+        admitted[new] = totals[new] >= self.min_count
+        waiting.remove_rows(places[admitted[new]])
+        return gradient._replace(counts=totals).select(admitted)
+
+    def _flatten(self, ids: ArrayLike) -> tuple[Keys, tuple[int, ...]]:
+        keys = as_keys(ids, self.mask_zero)
+        return np.require(keys.reshape(-1), np.int64, "CWA"), keys.shape

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from keras_kv_ckpt.errors import CheckpointError
 
 if TYPE_CHECKING:
+    from keras_kv_ckpt.checkpoint.directory import list_checkpoints
     from keras_kv_ckpt.table.table import KvTable
     from keras_kv_ckpt.training.layer import KvEmbedding
     from keras_kv_ckpt.training.variable import KvVariable
@@ -16,6 +17,7 @@ _HOMES = {
     "KvEmbedding": "training.layer",
     "KvTable": "table.table",
     "KvVariable": "training.variable",
+    "list_checkpoints": "checkpoint.directory",
 }
 
 __all__ = [
@@ -23,6 +25,7 @@ __all__ = [
     "KvEmbedding",
     "KvTable",
     "KvVariable",
+    "list_checkpoints",
 ]
 
 

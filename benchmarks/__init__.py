@@ -1,0 +1,1 @@
+"""Timings beside peers and physical limits. `python -m benchmarks` runs them all."""

@@ -8,6 +8,8 @@ from keras_kv_ckpt.errors import CheckpointError
 
 if TYPE_CHECKING:
     from keras_kv_ckpt.checkpoint.directory import list_checkpoints
+    from keras_kv_ckpt.distribute.strategy import MultiWorkerStrategy
+    from keras_kv_ckpt.distribute.workers import WorkerError
     from keras_kv_ckpt.table.table import KvTable
     from keras_kv_ckpt.training.layer import KvEmbedding
     from keras_kv_ckpt.training.variable import KvVariable
@@ -17,6 +19,8 @@ _HOMES = {
     "KvEmbedding": "training.layer",
     "KvTable": "table.table",
     "KvVariable": "training.variable",
+    "MultiWorkerStrategy": "distribute.strategy",
+    "WorkerError": "distribute.workers",
     "list_checkpoints": "checkpoint.directory",
 }
 
@@ -25,6 +29,8 @@ __all__ = [
     "KvEmbedding",
     "KvTable",
     "KvVariable",
+    "MultiWorkerStrategy",
+    "WorkerError",
     "list_checkpoints",
 ]
 

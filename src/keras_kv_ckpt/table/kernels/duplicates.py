@@ -1,8 +1,11 @@
-"""Finding the distinct keys of a batch, and summing their gradients."""
+"""Grouping a batch: by key, to sum gradients, and by owner."""
 
-from keras_kv_ckpt.table.kernels.compiling import Array, kernel
-from keras_kv_ckpt.table.kernels.index import tag_of
+from keras_kv_ckpt.table.kernels.compiling import Array, helper, kernel
+from keras_kv_ckpt.table.kernels.index import bucket_of, tag_of
 from keras_kv_ckpt.table.kernels.intrinsics import AHEAD, add_row, prefetch
+from keras_kv_ckpt.table.keys import owner_of_bucket
+
+_owner_of_bucket = helper(owner_of_bucket)
 
 
 @kernel
@@ -37,3 +40,19 @@ def sum_rows(places: Array, gradients: Array, sources: Array, sums: Array) -> No
         if i + AHEAD < n:
             prefetch(sums, places[i + AHEAD])
         add_row(sums, places[i], gradients, sources[i] if len(sources) else i)
+
+
+@kernel
+def order_by_owner(keys: Array, order: Array, places: Array, bounds: Array) -> None:
+    """A stable counting sort. `bounds` is zeros, two more than there are workers."""
+    workers = len(bounds) - 2
+    for i in range(len(keys)):
+        places[i] = _owner_of_bucket(bucket_of(keys[i]), workers)
+        bounds[places[i] + 2] += 1
+    for worker in range(workers):
+        bounds[worker + 2] += bounds[worker + 1]
+    for i in range(len(keys)):
+        owner = places[i]
+        places[i] = bounds[owner + 1]
+        order[places[i]] = i
+        bounds[owner + 1] += 1

@@ -13,6 +13,12 @@ from keras_kv_ckpt.table.kernels.layout import ABSENT, CURSOR, KEY, MASKED, SEED
 LOW_HALF = 0xFFFFFFFF
 
 mix = helper(hashing.mix)
+_bucket_of_hash = helper(hashing.bucket_of_hash)
+
+
+@helper
+def bucket_of(key: int) -> int:
+    return np.int64(_bucket_of_hash(mix(np.uint64(key))))  # type: ignore[return-value]
 
 
 @helper

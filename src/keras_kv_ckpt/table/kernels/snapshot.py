@@ -2,18 +2,10 @@
 
 import numpy as np
 
-from keras_kv_ckpt.table import keys as hashing
-from keras_kv_ckpt.table.kernels.compiling import Array, helper, kernel
-from keras_kv_ckpt.table.kernels.index import LOW_HALF, mix
+from keras_kv_ckpt.table.kernels.compiling import Array, kernel
+from keras_kv_ckpt.table.kernels.index import LOW_HALF, bucket_of
 from keras_kv_ckpt.table.kernels.intrinsics import AHEAD, copy_row, prefetch
 from keras_kv_ckpt.table.kernels.layout import COUNT, FREE, KEY, STAMP, UPDATED
-
-_bucket_of_hash = helper(hashing.bucket_of_hash)
-
-
-@helper
-def _bucket(key: int) -> int:
-    return np.int64(_bucket_of_hash(mix(np.uint64(key))))  # type: ignore[return-value]
 
 
 @kernel
@@ -37,13 +29,13 @@ def select(
 @kernel
 def count_buckets(keys: Array, sizes: Array) -> None:
     for key in keys:
-        sizes[_bucket(key)] += 1
+        sizes[bucket_of(key)] += 1
 
 
 @kernel
 def sort_into_buckets(keys: Array, rows: Array, cursors: Array, order: Array) -> None:
     for i in range(len(keys)):
-        bucket = _bucket(keys[i])
+        bucket = bucket_of(keys[i])
         order[cursors[bucket]] = rows[i]
         cursors[bucket] += 1
 

@@ -1,0 +1,99 @@
+"""All the changes to Keras's classes. Each leaves models without a table as they were."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_kv_ckpt import internals
+from keras_kv_ckpt.distribute.strategy import MultiWorkerStrategy
+from keras_kv_ckpt.distribute.workers import lost_worker
+from keras_kv_ckpt.training import host, optimizer_hook, stock_saving
+from keras_kv_ckpt.training.variable import KvVariable
+
+_LARGE_TABLES = 64 << 20
+
+
+@functools.cache
+def install() -> None:
+    _wrap(keras.Optimizer, "apply", optimizer_hook.apply)
+    _wrap(keras.optimizers.LossScaleOptimizer, "apply", optimizer_hook.apply_with_loss_scale)
+    _wrap(keras.Layer, "set_weights", _set_weights)
+    _wrap(keras.Model, "get_state_tree", _refuse_state_tree)
+    _wrap(keras.Model, "set_state_tree", _refuse_state_tree)
+    for name in ("fit", "evaluate", "predict", "train_on_batch", "test_on_batch", "predict_on_batch"):
+        _wrap(keras.Model, name, _with_original_errors)
+    _wrap(keras.Model, "make_train_function", functools.partial(_loop_in_python, "train_function"))
+    _wrap(keras.Model, "make_test_function", functools.partial(_loop_in_python, "test_function"))
+    internals.spool_archives_to_disk(
+        lambda model: sum(a.table.nbytes for a in _anchors(model)) > _LARGE_TABLES
+    )
+
+
+def _wrap(owner: type, name: str, hook: Callable[..., Any]) -> None:
+    stock = getattr(owner, name)
+
+    @functools.wraps(stock)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return hook(stock, *args, **kwargs)
+
+    setattr(owner, name, tf.autograph.experimental.do_not_convert(method))
+
+
+def _anchors(layer: keras.Layer) -> list[KvVariable]:
+    return [weight for weight in layer.weights if isinstance(weight, KvVariable)]
+
+
+def _set_weights(stock: Callable[..., None], layer: keras.Layer, weights: Sequence[Any]) -> None:
+    """Keras's own would refuse a table's records, for not having the anchor's shape."""
+    if not _anchors(layer):
+        return stock(layer, weights)
+    pairs = list(zip(layer.weights, weights, strict=False))
+    for variable, value in pairs:
+        if isinstance(variable, KvVariable):
+            stock_saving.check_records(variable.table, value)
+        elif variable.shape != value.shape:
+            raise ValueError(
+                f"The weight {variable.path!r} has shape {variable.shape}. Received: {value.shape}"
+            )
+    if len(weights) != len(layer.weights):
+        raise ValueError(
+            f"The layer {layer.name!r} has {len(layer.weights)} weights. Received: {len(weights)}"
+        )
+    for variable, value in pairs:
+        variable.assign(value)
+    return None
+
+
+def _refuse_state_tree(stock: Callable[..., Any], model: keras.Model, *args: Any, **kwargs: Any) -> Any:
+    if _anchors(model):
+        raise ValueError(
+            "A state tree, and so `OrbaxCheckpoint`, cannot hold the rows of a `KvEmbedding`. Use "
+            "`kv.KvCheckpoint`, or `kv.save` and `kv.restore`."
+        )
+    return stock(model, *args, **kwargs)
+
+
+def _with_original_errors(stock: Callable[..., Any], model: keras.Model, *args: Any, **kwargs: Any) -> Any:
+    try:
+        with host.original_errors():
+            return stock(model, *args, **kwargs)
+    except (tf.errors.UnavailableError, tf.errors.AbortedError, tf.errors.CancelledError) as error:
+        if isinstance(model.distribute_strategy, MultiWorkerStrategy):
+            raise lost_worker(error) from None
+        raise
+
+
+def _loop_in_python(name: str, stock: Callable[..., Any], model: keras.Model, force: bool = False) -> Any:
+    """Under a strategy, Keras fails on `steps_per_execution` above 1 unless it gets a Python iterator."""
+    before, result = getattr(model, name), stock(model, force)
+    step, strategy = getattr(model, name), model.distribute_strategy
+    concerns_us = isinstance(strategy, MultiWorkerStrategy) or (
+        strategy.num_replicas_in_sync > 1 and _anchors(model)
+    )
+    if step is not before and model.steps_per_execution > 1 and concerns_us:
+        setattr(model, name, lambda batches: step(itertools.chain([next(batches)], batches)))
+    return result

@@ -1,0 +1,55 @@
+"""From the ids that a layer is given, of any type and structure, to int64 keys."""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from keras_kv_ckpt.table.keys import STRING_KEYS
+from keras_kv_ckpt.training import host, serving
+
+# From here on a float may be another integer, rounded. Half precision has 257 arrive as 256.
+_EXACT_BELOW = {tf.float32: 2**24, tf.float64: 2**53, tf.float16: 0, tf.bfloat16: 0}
+
+
+def to_keys(ids: tf.Tensor, mask_zero: bool, layer_name: str) -> tf.Tensor:
+    if ids.dtype == tf.string:
+        keys = tf.strings.to_hash_bucket_fast(ids, STRING_KEYS)
+        return tf.where(tf.equal(ids, ""), tf.zeros_like(keys), keys) if mask_zero else keys
+    if ids.dtype == tf.uint64:
+        return tf.bitcast(ids, tf.int64)
+    if ids.dtype.is_integer:
+        return tf.cast(ids, tf.int64)
+    if ids.dtype.is_floating:
+        return _from_floats(ids, layer_name)
+    raise TypeError(f"The ids of {layer_name!r} must be integers or strings. Received: {ids.dtype.name}")
+
+
+def _from_floats(ids: tf.Tensor, layer_name: str) -> tf.Tensor:
+    """Checks at run time, because Keras builds models on float placeholders whatever their inputs."""
+    limit = _EXACT_BELOW[ids.dtype]
+    message = (
+        f"The layer {layer_name!r} was given {ids.dtype.name} ids that are not whole or may have lost digits. "
+        'Pass integers, and declare them with `keras.Input(..., dtype="int64")`: the default is a float.'
+    )
+    wide = tf.stop_gradient(tf.cast(ids, tf.float64))
+    exact = tf.reduce_all((tf.abs(wide) < limit) & (tf.round(wide) == wide))
+
+    def check(exact: Any) -> list[Any]:
+        if not exact:
+            raise ValueError(message)
+        return [np.int64(0)]
+
+    if serving.lookup() is None:
+        return tf.cast(wide, tf.int64) + tf.ensure_shape(
+            host.call(check, [exact], [tf.int64], stateful=False)[0], []
+        )
+    with tf.control_dependencies([tf.debugging.Assert(exact, [message])]):
+        return tf.cast(wide, tf.int64)
+
+
+def is_present(ids: Any) -> Any:
+    """Which ids `mask_zero` leaves alone."""
+    if isinstance(ids, tf.SparseTensor):
+        ids = tf.sparse.to_dense(tf.sparse.reorder(ids))
+    return tf.not_equal(ids, tf.zeros((), ids.dtype))

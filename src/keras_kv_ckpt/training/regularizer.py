@@ -1,0 +1,61 @@
+"""`embeddings_regularizer`, which sees the distinct rows of a batch as if they were the whole matrix."""
+
+import threading
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_kv_ckpt import internals
+from keras_kv_ckpt.distribute import replicas
+
+_SUMS_OVER_ROWS = (keras.regularizers.L1, keras.regularizers.L2, keras.regularizers.L1L2)
+
+
+class BatchRegularizer(threading.local):
+    """Keras calls it for the anchor's share of `model.losses`. Each replica runs in a thread of its own.
+
+    It takes rows from the lookups' own results, so its gradient adds nothing to the keys' counts.
+    """
+
+    def __init__(self, regularizer: Any, mask_zero: bool) -> None:
+        self._regularizer, self._mask_zero = regularizer, mask_zero
+        self._lookups: list[tuple[tf.Tensor, tf.Tensor]] = []
+        self._is_spent = False
+
+    def on_forward_pass(self) -> None:
+        # A training step may call two towers that share the table, each as a pass of its own.
+        if self._is_spent or not internals.tape_is_recording():
+            self._lookups, self._is_spent = [], False
+
+    def on_update(self) -> None:
+        self._is_spent = True
+
+    def record(self, keys: tf.Tensor, rows: tf.Tensor) -> None:
+        self._lookups = [*self._current(), (tf.reshape(keys, [-1]), tf.reshape(rows, [-1, rows.shape[-1]]))]
+
+    def __call__(self, anchor: object) -> tf.Tensor:
+        lookups, self._is_spent = self._current(), True
+        if not lookups:
+            return tf.zeros(())
+        keys, rows = (tf.concat(parts, 0) for parts in zip(*lookups, strict=True))
+        distinct, places = tf.unique(keys)
+        firsts = tf.math.unsorted_segment_min(tf.range(tf.size(keys)), places, tf.size(distinct))
+        counted = tf.not_equal(distinct, 0) if self._mask_zero else tf.ones_like(distinct, tf.bool)
+        if replicas.count() > 1:
+            if type(self._regularizer) not in _SUMS_OVER_ROWS:
+                raise ValueError(
+                    "On several replicas, `embeddings_regularizer` must be L1, L2 or L1L2, because each replica "
+                    f"sees only some of the rows. Received: {self._regularizer}"
+                )
+            counted &= replicas.first_holders(distinct)
+        # Keras averages this loss over the replicas.
+        return self._regularizer(tf.gather(rows, tf.boolean_mask(firsts, counted))) * replicas.count()
+
+    def _current(self) -> list[tuple[tf.Tensor, tf.Tensor]]:
+        graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+        return [
+            pair
+            for pair in self._lookups
+            if (pair[0].graph if tf.is_symbolic_tensor(pair[0]) else None) is graph
+        ]

@@ -1,0 +1,98 @@
+"""What one optimizer does to its tables in one step, outside the graph."""
+
+import math
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+
+from keras_kv_ckpt import internals
+from keras_kv_ckpt.distribute import sharding
+from keras_kv_ckpt.table.gradient import Gradient
+from keras_kv_ckpt.table.interrupts import uninterrupted
+from keras_kv_ckpt.table.rows import Floats, Ints, Keys
+from keras_kv_ckpt.training import row_rules
+from keras_kv_ckpt.training.variable import KvVariable
+
+
+class Slices(NamedTuple):
+    """The gradient of `keys[i]` is `rows[i]`, or `rows[sources[i]]`."""
+
+    keys: Keys
+    rows: Floats
+    sources: Ints | None = None
+
+
+class RowUpdate:
+    """Follows Keras's order: unscale, accumulate, clip, decay, then the rule. Holds everything weakly."""
+
+    def __init__(
+        self, optimizer: keras.Optimizer, anchors: Sequence[KvVariable], loss_scale: float | None
+    ) -> None:
+        self._optimizer, self._anchors = weakref.ref(optimizer), [weakref.ref(anchor) for anchor in anchors]
+        self._rule = row_rules.rule_of(optimizer)
+        self._decays = [not internals.is_excluded_from_weight_decay(optimizer, anchor) for anchor in anchors]
+        self._batches = optimizer.gradient_accumulation_steps or 1
+        self._scale = 1 / (loss_scale or 1) / self._batches
+        self._clipnorm, self._global_clipnorm, self._clipvalue = (
+            limit if limit and limit > 0 else None
+            for limit in (optimizer.clipnorm, optimizer.global_clipnorm, optimizer.clipvalue)
+        )
+
+    def __call__(self, slices: Sequence[Slices], settings: dict[str, Any]) -> float:
+        """Returns the norm of all the tables' gradients, if `global_clipnorm` needs it.
+
+        Beside the rule's arguments, `settings` has `batches` (applied so far), `weight_decay`, and
+        `dense_squares` (the squared norm of the other gradients).
+        """
+        anchors = [anchor for reference in self._anchors if (anchor := reference()) is not None]
+        with uninterrupted():
+            try:
+                return self._run(anchors, slices, **settings)
+            except Exception as error:
+                for anchor in anchors:
+                    anchor.table.fault = anchor.table.fault or f"a training step failed half-way ({error})"
+                raise
+
+    def _run(
+        self,
+        anchors: Sequence[KvVariable],
+        slices: Sequence[Slices],
+        batches: int,
+        weight_decay: float,
+        dense_squares: float,
+        **arguments: Any,
+    ) -> float:
+        step, optimizer, workers = self._rule(**arguments), self._optimizer(), anchors[0].workers
+        tables = [anchor.table for anchor in anchors]
+        for anchor in anchors:
+            anchor.claim_slots(optimizer, step.slots, has_trained=batches > 0)
+        gradients: list[Gradient] = [
+            table.gradient(*part) for table, part in zip(tables, slices, strict=True)
+        ]
+        if workers.count > 1:
+            gradients = sharding.send_to_owners(workers, gradients)
+        if self._batches > 1:
+            for table, gradient in zip(tables, gradients, strict=True):
+                table.accumulate(gradient)
+            if (batches + 1) % self._batches:
+                return 0.0
+            gradients = [table.take_pending() for table in tables]
+
+        scales, total = [self._scale] * len(tables), 0.0
+        if self._clipnorm or self._global_clipnorm:
+            shares = workers.gather([gradient.squared_norm() for gradient in gradients])
+            squares = np.sum(shares, axis=0) * self._scale**2
+            total = math.sqrt(squares.sum())
+            if self._global_clipnorm:
+                squares[:] = squares.sum() + dense_squares
+            limit = self._clipnorm or self._global_clipnorm
+            scales = (self._scale * limit / np.maximum(np.sqrt(squares), limit)).tolist()
+
+        step.limit = self._clipvalue or math.inf
+        for table, gradient, scale, decays in zip(tables, gradients, scales, self._decays, strict=True):
+            step.scale, step.decay = scale, weight_decay * arguments["learning_rate"] * decays
+            table.apply(gradient, step)
+        return total

@@ -1,0 +1,97 @@
+"""Carrying a table through Keras's own routes: weight files, and `get_weights`."""
+
+import json
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from keras_kv_ckpt.errors import CheckpointError
+from keras_kv_ckpt.table.rows import SECTIONS, Rows, chunk_rows
+from keras_kv_ckpt.table.table import KvTable
+
+_VERSION = 1
+
+
+def save_to_store(table: KvTable, store: Any) -> None:
+    """Writes the whole state in chunks, each an int64 and a float32 dataset."""
+    chunks = dict.fromkeys(SECTIONS, 0)
+    for section in SECTIONS:
+        for rows in table.chunks(section):
+            assert rows.counts is not None
+            assert rows.ages is not None
+            store[f"{section}-{chunks[section]}-keys"] = np.stack([rows.keys, rows.counts, rows.ages])
+            store[f"{section}-{chunks[section]}-values"] = np.stack([rows.values, *rows.slots.values()])
+            chunks[section] += 1
+    header = {"version": _VERSION, "clock": table.clock, "slots": dict(table.slots), "chunks": chunks}
+    store["table"] = np.frombuffer(json.dumps(header).encode(), np.uint8)
+    store["pool"] = table.pool
+
+
+def load_from_store(table: KvTable, store: Any, name: str) -> NDArray[np.float32]:
+    """Replaces the table's state, and returns the saved pool."""
+    if "table" not in store:
+        raise CheckpointError(
+            f"The file has no table for the layer {name!r}. To take over the matrix of an `Embedding`, "
+            "call `layer.table.upsert(np.arange(len(matrix)), matrix)`."
+        )
+    header, pool = json.loads(store["table"].tobytes()), np.asarray(store["pool"], np.float32)
+    if header["version"] > _VERSION:
+        raise CheckpointError(f"The table {name!r} was saved by a newer keras-kv-ckpt. Upgrade to load it.")
+    if pool.shape[1] != table.dim:
+        raise CheckpointError(
+            f"The table {name!r} has {table.dim} columns, but was saved with {pool.shape[1]}."
+        )
+    with table.loading(header["clock"], header["slots"]):
+        for section in SECTIONS:
+            for i in range(header["chunks"][section]):
+                keys, counts, ages = store[f"{section}-{i}-keys"]
+                values, *slots = store[f"{section}-{i}-values"]
+                table.load(
+                    Rows(keys, values, dict(zip(header["slots"], slots, strict=False)), counts, ages), section
+                )
+    return pool
+
+
+def _record_type(dim: int) -> np.dtype[np.void]:
+    return np.dtype([("key", "<i8"), ("count", "<i8"), ("age", "<i8"), ("values", "<f4", (dim,))])
+
+
+def to_records(table: KvTable) -> NDArray[np.void]:
+    records, size = np.empty(len(table), _record_type(table.dim)), 0
+    for rows in table.chunks("rows", slots=False):
+        if size + len(rows) > len(records):  # another thread is inserting
+            records = np.resize(records, size + len(rows))
+        part, size = records[size : size + len(rows)], size + len(rows)
+        part["key"], part["count"], part["age"], part["values"] = (
+            rows.keys,
+            rows.counts,
+            rows.ages,
+            rows.values,
+        )
+    return records[:size]
+
+
+def check_records(table: KvTable, records: Any) -> None:
+    if not (
+        isinstance(records, np.ndarray) and records.dtype == _record_type(table.dim) and records.ndim == 1
+    ):
+        raise ValueError(
+            f"A table can only be set to the records that `get_weights` gave for a table of {table.dim} "
+            "columns. To set rows from a matrix, call `layer.table.upsert(keys, matrix)`."
+        )
+
+
+def from_records(table: KvTable, records: Any) -> None:
+    check_records(table, records)
+    if table.fault is None:
+        keys, loading = table.keys(), table.loading(clear=False)
+        stale = keys[~np.isin(keys, records["key"], assume_unique=True)]
+    else:
+        stale, loading = np.empty(0, np.int64), table.loading(table.clock, table.slots)
+    with loading:
+        table.unload(stale)
+        step = chunk_rows(table.dim)
+        for start in range(0, len(records), step):
+            part = records[start : start + step]
+            table.load(Rows(part["key"], part["values"], {}, part["count"], part["age"]))

@@ -1,0 +1,198 @@
+import copy
+import pickle
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import keras_kv_ckpt as kv
+from keras_kv_ckpt.table.rows import chunk_rows
+from tests.processes import run_python
+from tests.training.reference import KEYS, batches, fit, model_around, state_of
+
+
+def compiled(**options):
+    model = model_around(kv.KvEmbedding(4, name="table", **options))
+    model.compile(keras.optimizers.Adam(0.05, gradient_accumulation_steps=2), "mse")
+    return model
+
+
+def state(model):
+    table = model.get_layer("table").table
+    return state_of(table), table.lookup([77]).tolist(), model.get_layer("dense").kernel.numpy().tolist()
+
+
+def through_weights(name, **options):
+    def route(model, folder):
+        model.save_weights(folder / name, **options)
+        fresh = model_around(kv.KvEmbedding.from_config(model.get_layer("table").get_config()))
+        fresh.compile(keras.optimizers.Adam(0.05, gradient_accumulation_steps=2), "mse")
+        fresh.optimizer.build(fresh.trainable_weights)
+        fresh.load_weights(folder / name)
+        return fresh
+
+    return route
+
+
+def through_archive(model, folder):
+    model.save(folder / "model.keras")
+    return keras.models.load_model(folder / "model.keras")
+
+
+ROUTES = {
+    "keras": through_archive,
+    "weights": through_weights("model.weights.h5"),
+    "sharded": through_weights("model.weights.json", max_shard_size=7e-5),
+    "pickle": lambda model, _: pickle.loads(pickle.dumps(model)),
+    "deepcopy": lambda model, _: copy.deepcopy(model),
+}
+
+
+@pytest.mark.parametrize(
+    "options", [{"min_count": 7}, {"optimizer": "nadam"}], ids=["admission", "own-optimizer"]
+)
+@pytest.mark.parametrize("route", ROUTES)
+def test_training_goes_on_identically(route, options, tmp_path):
+    model = compiled(**options)
+    fit(model, steps=3)
+    loaded = ROUTES[route](model, tmp_path)
+    assert state(loaded) == state(model)
+    for each in (model, loaded):
+        fit(each, steps=3, seed=1)
+    assert state(loaded) == state(model)
+
+
+def test_a_new_process_loads_what_model_checkpoint_saved(tmp_path):
+    model = compiled()
+    fit(model, callbacks=[keras.callbacks.ModelCheckpoint(tmp_path / "model.keras")])
+    fit(model, seed=1)
+    code = """
+        import sys, keras, keras_kv_ckpt
+        from tests.training.reference import KEYS, fit
+        model = keras.models.load_model(sys.argv[1])
+        fit(model, seed=1)
+        print(model.get_layer("table").table.lookup(KEYS).tolist())
+    """
+    assert run_python(code, tmp_path / "model.keras").strip() == str(
+        model.get_layer("table").table.lookup(KEYS).tolist()
+    )
+
+
+@pytest.mark.parametrize("size", [0, 1, chunk_rows(4), 2 * chunk_rows(4) + 1, 1_200_000])
+def test_every_key_keeps_its_own_row(size, tmp_path):
+    model = model_around(kv.KvEmbedding(4, name="table"))
+    values = np.arange(size * 4, dtype="float32").reshape(size, 4)
+    model.get_layer("table").table.upsert(np.arange(size), values)
+    table = through_archive(model, tmp_path).get_layer("table").table
+    assert len(table) == size
+    assert (table.lookup(np.arange(size)) == values).all()
+
+
+def test_compiling_again_after_loading_starts_new_slots(tmp_path):
+    model = compiled()
+    fit(model)
+    loaded = through_archive(model, tmp_path)
+    for each in (model, loaded):
+        each.compile("adam", "mse")
+        each.train_on_batch([np.full((1, 3), -1), np.array([-1])], np.ones(1))
+    assert state(loaded) == state(model)
+    assert state(loaded)[0]["rows", 0][1]["momentum"] == [0] * 4
+
+
+def test_backup_and_restore(tmp_path):
+    def crash(epoch, logs):
+        if epoch == 2:
+            raise KeyboardInterrupt
+
+    def start():
+        return compiled(embeddings_initializer=keras.initializers.RandomNormal(seed=0))
+
+    unbroken, resumed, backup = start(), start(), str(tmp_path / "backup")
+    fit(unbroken, epochs=4)
+    with pytest.raises(KeyboardInterrupt):
+        crashing = keras.callbacks.LambdaCallback(on_epoch_begin=crash)
+        fit(start(), epochs=4, callbacks=[keras.callbacks.BackupAndRestore(backup), crashing])
+    fit(resumed, epochs=4, callbacks=[keras.callbacks.BackupAndRestore(backup)])
+    assert state(resumed) == state(unbroken)
+
+
+@pytest.mark.parametrize("patience", [1, 9])
+def test_early_stopping_brings_back_rows_and_dense_weights_of_one_epoch(patience):
+    model, seen = compiled(), []
+    table = model.get_layer("table").table
+
+    def score(epoch, logs):
+        logs["score"] = abs(epoch - 1)
+        seen.append((sorted(table.keys()), model.predict_on_batch(batches(1)[0]).tolist()))
+
+    callbacks = [
+        keras.callbacks.LambdaCallback(
+            on_epoch_begin=lambda epoch, logs: table.upsert([100 + epoch], np.ones((1, 4))),
+            on_epoch_end=score,
+        ),
+        keras.callbacks.EarlyStopping("score", mode="min", patience=patience, restore_best_weights=True),
+    ]
+    fit(model, epochs=5, callbacks=callbacks)
+    assert (sorted(table.keys()), model.predict_on_batch(batches(1)[0]).tolist()) == seen[1] != seen[-1]
+
+
+def test_a_clone_takes_weights_that_went_through_a_file(tmp_path):
+    model = compiled()
+    fit(model)
+    np.savez(tmp_path / "weights.npz", *model.get_weights())
+    clone = keras.models.clone_model(model)
+    with np.load(tmp_path / "weights.npz") as arrays:
+        clone.set_weights(list(arrays.values()))
+    ids = [np.array([[77, 78, -1]]), KEYS[:1]]
+    assert clone(ids).numpy() == model(ids).numpy()
+    assert (clone.get_layer("table").table.counts(KEYS) == model.get_layer("table").table.counts(KEYS)).all()
+
+
+def test_a_subclassed_model_loads(tmp_path):
+    class Scorer(keras.Model):
+        def __init__(self, **kwargs):
+            super().__init__(**kwargs)
+            self.rows, self.head = kv.KvEmbedding(3), keras.layers.Dense(1)
+
+        def call(self, ids):
+            return self.head(self.rows(ids))
+
+    model = Scorer()
+    model.compile("adam", "mse")
+    model.fit(KEYS, np.ones(6), verbose=0)
+    model.save(tmp_path / "model.keras")
+    loaded = keras.models.load_model(tmp_path / "model.keras", {"Scorer": Scorer})
+    for each in (model, loaded):
+        each.fit(KEYS, np.ones(6), shuffle=False, verbose=0)
+    assert state_of(loaded.rows.table) == state_of(model.rows.table)
+
+
+REFUSED = {
+    "tf.train.Checkpoint": (lambda model, path: tf.train.Checkpoint(model=model).save(path), "kv.save"),
+    "tf.saved_model": (lambda model, path: tf.saved_model.save(model, path), "kv.export"),
+    "export": (lambda model, path: model.export(path, verbose=False), "kv.export"),
+    "state tree": (lambda model, path: model.get_state_tree(), "OrbaxCheckpoint"),
+    "legacy h5": (lambda model, path: model.save(path + ".h5"), "name.keras"),
+    "matrix": (lambda model, path: model.get_layer("table").set_weights([np.ones((9, 4))]), "upsert"),
+}
+
+
+@pytest.mark.parametrize("route", REFUSED)
+def test_a_route_that_would_drop_the_rows_names_one_that_works(route, tmp_path):
+    model, (call, message) = compiled(), REFUSED[route]
+    fit(model, steps=2)
+    with pytest.raises((TypeError, ValueError), match=message):
+        call(model, str(tmp_path / "saved"))
+
+
+def test_weights_of_another_width_are_refused_and_leave_the_rows(tmp_path):
+    def model(dim):
+        return keras.Sequential([keras.Input((), dtype="int64"), kv.KvEmbedding(dim)])
+
+    model(3).save_weights(tmp_path / "model.weights.h5")
+    narrow = model(2)
+    narrow.layers[0].table.upsert([1], [[1, 2]])
+    with pytest.raises(ValueError, match="saved with 3"):
+        narrow.load_weights(tmp_path / "model.weights.h5")
+    assert narrow.layers[0].table.lookup(1).tolist() == [1, 2]

@@ -1,0 +1,1 @@
+"""The parts of `benchmarks.training`. TFRA's interpreter imports them too."""

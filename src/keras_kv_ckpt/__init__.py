@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from keras_kv_ckpt.checkpoint.directory import list_checkpoints
     from keras_kv_ckpt.distribute.strategy import MultiWorkerStrategy
     from keras_kv_ckpt.distribute.workers import WorkerError
+    from keras_kv_ckpt.formats.opening import open_checkpoint
+    from keras_kv_ckpt.formats.writing import write_checkpoint
     from keras_kv_ckpt.table.table import KvTable
     from keras_kv_ckpt.training.layer import KvEmbedding
     from keras_kv_ckpt.training.variable import KvVariable
@@ -22,6 +24,8 @@ _HOMES = {
     "MultiWorkerStrategy": "distribute.strategy",
     "WorkerError": "distribute.workers",
     "list_checkpoints": "checkpoint.directory",
+    "open_checkpoint": "formats.opening",
+    "write_checkpoint": "formats.writing",
 }
 
 __all__ = [
@@ -32,6 +36,8 @@ __all__ = [
     "MultiWorkerStrategy",
     "WorkerError",
     "list_checkpoints",
+    "open_checkpoint",
+    "write_checkpoint",
 ]
 
 

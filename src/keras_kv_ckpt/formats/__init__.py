@@ -1,0 +1,1 @@
+"""Readers and writers of other systems' checkpoints. None of them needs TensorFlow."""

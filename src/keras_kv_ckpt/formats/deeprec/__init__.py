@@ -1,0 +1,1 @@
+"""DeepRec's `EmbeddingVariable` and `HashTable`, both of which live in a tensor bundle."""

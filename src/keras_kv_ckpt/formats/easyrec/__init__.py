@@ -1,0 +1,1 @@
+"""EasyRec's embedding-parallel checkpoints: one bare file per variable and worker."""

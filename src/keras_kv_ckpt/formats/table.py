@@ -1,0 +1,65 @@
+"""What a reader makes of a format: a plain description of where each table's rows are."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from keras_kv_ckpt.errors import DamagedCheckpointError
+from keras_kv_ckpt.formats.arrays import ArrayPart, Part, UnreadableTableError
+
+Layers = Sequence[Sequence[Part]]
+"""A full save's parts, then those of each increment. A key occurs once in a layer, and the last one wins."""
+
+
+@dataclass(frozen=True)
+class Table:
+    """A saved table.
+
+    Attributes:
+        slots: Slots that were saved as tables of their own, with their own keys in their own order.
+        inline_slots: Slots that come with the `rows`.
+        waiting: Keys that were counted but not admitted.
+        check: Tests that need to read something, and so are put off until the table is read.
+    """
+
+    dim: int
+    rows: Layers
+    slots: Mapping[str, Layers] = field(default_factory=dict)
+    inline_slots: tuple[str, ...] = ()
+    waiting: Sequence[Part] = ()
+    mask_zero: bool = False
+    check: Callable[[], None] = lambda: None
+
+    @property
+    def variables(self) -> list[Layers]:
+        return [self.rows, *self.slots.values()]
+
+
+Tables = dict[str, Table | UnreadableTableError]
+
+
+def parts_of(layers: Layers) -> Iterator[Part]:
+    return (part for layer in layers for part in layer)
+
+
+def described(describe: Callable[..., Table], *arguments: object) -> Table | UnreadableTableError:
+    """The table, or why it cannot be read: that is raised only if someone wants it."""
+    try:
+        return describe(*arguments)
+    except UnreadableTableError as error:
+        return error
+
+
+def common_dim(parts: Iterable[ArrayPart]) -> int:
+    first, *others = parts
+    for part in others:
+        if part.values.width != first.values.width:
+            raise DamagedCheckpointError(
+                f"{part.values} has dim {part.values.width}, but {first.values} has dim {first.values.width}."
+            )
+    return first.values.width
+
+
+def first_missing(numbers: Iterable[int], start: int = 0) -> int:
+    """The lowest number from `start` on that is not among `numbers`."""
+    present = set(numbers)
+    return next(number for number in range(start, start + len(present) + 1) if number not in present)

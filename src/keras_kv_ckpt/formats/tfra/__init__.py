@@ -1,0 +1,1 @@
+"""The dynamic embeddings of TensorFlow Recommenders Addons."""

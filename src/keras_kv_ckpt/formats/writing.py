@@ -1,0 +1,177 @@
+"""Writes any checkpoint in any format."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+
+from keras_kv_ckpt.checkpoint import rewrite
+from keras_kv_ckpt.checkpoint.base import Checkpoint, Share
+from keras_kv_ckpt.checkpoint.manifest import FORMAT, ID
+from keras_kv_ckpt.checkpoint.retention import remove_checkpoint
+from keras_kv_ckpt.checkpoint.storage import Location, PathLike, locate
+from keras_kv_ckpt.errors import CheckpointError, whole_number
+from keras_kv_ckpt.formats import staging
+from keras_kv_ckpt.formats.deeprec import writer as deeprec
+from keras_kv_ckpt.formats.easyrec import writer as easyrec
+from keras_kv_ckpt.formats.easyrec.reader import FOLDER_SUFFIX, PART_FILE
+from keras_kv_ckpt.formats.folder import Folder
+from keras_kv_ckpt.formats.foreign import saved_name
+from keras_kv_ckpt.formats.job import Job
+from keras_kv_ckpt.formats.model_directory import BUNDLE_FILE, INCREMENTS, STATE_FILE
+from keras_kv_ckpt.formats.note import NOTE
+from keras_kv_ckpt.formats.opening import open_checkpoint
+from keras_kv_ckpt.formats.parquet import SUFFIX, import_pyarrow
+from keras_kv_ckpt.formats.parquet import writer as parquet
+from keras_kv_ckpt.formats.tfra import writer as tfra
+from keras_kv_ckpt.formats.tfra.files import SHARD, TABLE_FILE
+from keras_kv_ckpt.formats.tfra.reader import FOLDER_NAME
+from keras_kv_ckpt.table.keys import BUCKETS
+from keras_kv_ckpt.table.rows import Floats, Rows
+
+_WRITERS: dict[str, Callable[[Job], None]] = {
+    "easyrec": easyrec.write,
+    "deeprec": deeprec.write,
+    "tfra": tfra.write_for_layers,
+    "tfra-tf1": tfra.write_for_variables,
+    "parquet": parquet.write,
+}
+FORMATS = (FORMAT, *_WRITERS)
+
+
+def write_checkpoint(
+    source: Checkpoint,
+    destination: PathLike,
+    format: str = FORMAT,
+    *,
+    shards: int | None = None,
+    tables: Iterable[str] | None = None,
+    slots: bool = True,
+    overwrite: bool = False,
+    progress: Callable[[int], object] | None = None,
+) -> Checkpoint:
+    """Writes a checkpoint's tables in another format, or in other shards, and returns the result.
+
+    ```python
+    kv.write_checkpoint(kv.open_checkpoint("ckpt"), "vectors", "parquet", slots=False)
+    ```
+
+    Memory is bounded; rows that need sorting go through a temporary file. If writing fails, the
+    destination stays as it was.
+
+    Args:
+        source: From `open_checkpoint`.
+        destination: A folder, as a path or fsspec URL. One table can also go to a file named `*.parquet`.
+        format: `"keras-kv-ckpt"`, `"easyrec"`, `"deeprec"`, `"tfra"` (for its Keras layers), `"tfra-tf1"`
+            (for `get_variable`) or `"parquet"`.
+        shards: How many files or partitions each table gets. By default, as few as the format allows.
+        tables: The names of the tables to write. By default, all.
+        slots: Whether to write the optimizer's state.
+        overwrite: Whether to replace the checkpoints in `destination`. Other files there are left alone.
+        progress: Called with the number of rows in each chunk that is written.
+
+    Raises:
+        FileExistsError: If `destination` is not empty, and `overwrite` is not set.
+        CheckpointError: If the source is damaged, or the target would lose keys or slots.
+    """
+    if not isinstance(source, Checkpoint):
+        raise TypeError(f"`source` must be a checkpoint from `open_checkpoint`. Received: source={source!r}")
+    if format not in FORMATS:
+        raise ValueError(f"`format` must be one of {FORMATS}. Received: format={format!r}")
+    if format == "parquet":
+        import_pyarrow()
+    shards = None if shards is None else whole_number("shards", shards, maximum=BUCKETS)
+    names, location = _table_names(source, tables), locate(destination)
+    selection = _Selection(source, names, slots)
+    job = Job(selection, location, shards, progress or (lambda rows: None))
+    folder = Folder(location)
+    is_file = not (folder.files or folder.folders) and location.name in folder.parent.files
+    stages = [match[0] for match in folder.folder_matches(staging.STAGE)]
+    if not overwrite and (is_file or folder.files or folder.folders != stages):
+        raise FileExistsError(f"{location} is not empty. Pass `overwrite=True` to replace its checkpoints.")
+    if format == "parquet" and location.name.endswith(SUFFIX) and _fits_one_file(job, folder):
+        with staging.staged(location.parent, marked=False) as stage:
+            parquet.write(replace(job, folder=stage), location.name)
+        return open_checkpoint(location.url)
+    if is_file or "saved_model.pb" in folder.files:
+        raise FileExistsError(f"{location} is a file or a SavedModel, but this needs a folder of its own.")
+    ours, theirs = [match[0] for match in folder.folder_matches(ID)], _foreign_files(folder)
+    theirs += parquet.written_files(folder) if format == "parquet" else []
+    if theirs or (ours and format != FORMAT):
+        _refuse_own_source(source, location)
+    for name in stages:
+        staging.clear(location / name)
+    if format == FORMAT:
+        # Our own checkpoints go as they are, so that their dense weights and training state go too.
+        written = rewrite.write_checkpoint(
+            source if slots else selection,
+            location.url,
+            num_shards=shards or 1,
+            tables=names,
+            replace=True,
+            progress=progress,
+        )
+        staging.remove(location, [*theirs, (staging.INCOMPLETE,)])
+        return written
+    with staging.staged(location, theirs) as stage:
+        _WRITERS[format](replace(job, folder=stage))
+    for name in reversed(ours):
+        remove_checkpoint(location / name)
+    return open_checkpoint(location.url)
+
+
+class _Selection(Checkpoint):
+    """Some tables of a checkpoint, with or without their slots."""
+
+    def __init__(self, source: Checkpoint, names: list[str], slots: bool) -> None:
+        self._source, self._slots = source, slots
+        self.path, self.format, self.step, self.metadata = (
+            source.path,
+            source.format,
+            source.step,
+            source.metadata,
+        )
+        infos = {name: source.table(name) for name in names}
+        self.tables = infos if slots else {name: replace(info, slots=()) for name, info in infos.items()}
+
+    def read_share(self, name: str, share: Share) -> Iterator[Rows]:
+        chunks = self._source.read_share(name, share)
+        return chunks if self._slots else (replace(rows, slots={}) for rows in chunks)
+
+    def read_waiting(self, name: str, share: Share) -> Iterator[Rows]:
+        return self._source.read_waiting(name, share)
+
+    def pool(self, name: str) -> Floats | None:
+        return self._source.pool(name)
+
+
+def _table_names(source: Checkpoint, tables: Iterable[str] | None) -> list[str]:
+    wanted = list(source.tables) if tables is None else [tables] if isinstance(tables, str) else list(tables)
+    for name in wanted:
+        source.table(name)
+    return list(dict.fromkeys(saved_name(source, name) or name for name in wanted))
+
+
+def _fits_one_file(job: Job, folder: Folder) -> bool:
+    return len(job.source.tables) == 1 and job.shards in (None, 1) and not (folder.files or folder.folders)
+
+
+def _refuse_own_source(source: Checkpoint, destination: Location) -> None:
+    place = locate(source.path)
+    if destination.url in (place.url, place.parent.url, place.parent.parent.url):
+        raise CheckpointError(
+            f"{destination} holds the source. Only its tables are written, so replacing it would lose the "
+            "rest of the model. Write to another folder."
+        )
+
+
+def _foreign_files(folder: Folder) -> list[staging.Path]:
+    """The files of other systems' checkpoints in a folder, by the names that those systems give them."""
+    bundles = {match[1] for match in folder.matches(BUNDLE_FILE) if match[2].startswith("data-")}
+    names = [match[0] for match in folder.matches(BUNDLE_FILE) if match[1] in bundles]
+    names += [match[0] for match in folder.matches(TABLE_FILE) if SHARD.fullmatch(match[1])]
+    names += [match[0] for match in folder.matches(PART_FILE)]
+    names += [name for name in (NOTE, STATE_FILE) if name in folder.files and (names or name == NOTE)]
+    paths: list[staging.Path] = [(name,) for name in names]
+    for name in folder.folders:
+        if name == INCREMENTS or name.endswith(FOLDER_SUFFIX) or FOLDER_NAME.fullmatch(name):
+            paths += [(name, *path) for path in _foreign_files(folder / name)]
+    return paths

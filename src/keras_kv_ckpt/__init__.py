@@ -44,6 +44,8 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name == "MultiWorkerStrategy":
+        __getattr__("KvEmbedding")  # brings the changes to Keras that `fit` needs under the strategy
     return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
 
 

@@ -94,3 +94,19 @@ def optimizer_for(optimizer: keras.optimizers.MultiOptimizer, variable: keras.Va
 def variables_to_train(optimizer: keras.Optimizer, given: Any) -> list[Any]:
     """What `optimizer.apply(grads, given)` pairs its gradients with."""
     return list(optimizer._trainable_variables if given is None else given)
+
+
+def build_from_one_replica(applies: Callable[[keras.Model], bool]) -> None:
+    """To learn a batch's shapes, Keras averages it over the replicas. That fails on most real batches."""
+    stock = keras.Model._maybe_symbolic_build
+
+    def build(model: keras.Model, iterator: Any = None, data_batch: Any = None) -> None:
+        if iterator is not None and applies(model):
+            batches = next(iter(iterator))[-1]
+            iterator, data_batch = (
+                None,
+                model.distribute_strategy.experimental_local_results(next(batches))[0],
+            )
+        stock(model, iterator, data_batch)
+
+    keras.Model._maybe_symbolic_build = build

@@ -109,14 +109,20 @@ def test_control_flow_trains_right_or_raises(name):
             loss = tf.reduce_sum(CONTROL_FLOW[name](layer, ids))
         optimizer.apply(tape.gradient(loss, layer.trainable_weights), layer.trainable_weights)
 
-    if name in ("both-branches", "nested"):
+    if name == "nested":
         step(tf.constant([2**40, 7]))
         assert layer.table.lookup([2**40, 7]).tolist() == [[-1, -1], [-1, -1]]
         assert len(layer.table) == 2
     else:
-        with pytest.raises(ValueError, match="outside `tf.cond`"):
+        with pytest.raises(ValueError, match=r"outside `tf\.cond`"):
             step(tf.constant([2**40, 7]))
         assert len(layer.table) == 0
+
+
+def test_a_dense_gradient_is_never_applied():
+    layer = kv.KvEmbedding(2)
+    with pytest.raises(ValueError, match="lost its keys"):
+        keras.optimizers.SGD().apply([tf.ones((1, 2))], layer.trainable_weights)
 
 
 def test_lookups_and_updates_keep_their_order_across_nested_graphs():

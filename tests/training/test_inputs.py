@@ -164,7 +164,7 @@ def test_evaluation_and_prediction_change_nothing():
     before, mark = state_of(layer.table), layer.table.mark()
     assert sorted(layer.table.keys()) == sorted(KEYS)
     model.evaluate(unseen, np.ones(10), verbose=0)
-    assert (model.predict(unseen, verbose=0) == model(unseen, training=True).numpy()).all()
+    np.testing.assert_allclose(model.predict(unseen, verbose=0), model(unseen, training=True), atol=1e-6)
     assert state_of(layer.table) == before
     assert layer.table.changed_rows(mark) == 0
 

@@ -110,8 +110,8 @@ def test_backup_and_restore(tmp_path):
 
     unbroken, resumed, backup = start(), start(), str(tmp_path / "backup")
     fit(unbroken, epochs=4)
+    crashing = keras.callbacks.LambdaCallback(on_epoch_begin=crash)
     with pytest.raises(KeyboardInterrupt):
-        crashing = keras.callbacks.LambdaCallback(on_epoch_begin=crash)
         fit(start(), epochs=4, callbacks=[keras.callbacks.BackupAndRestore(backup), crashing])
     fit(resumed, epochs=4, callbacks=[keras.callbacks.BackupAndRestore(backup)])
     assert state(resumed) == state(unbroken)

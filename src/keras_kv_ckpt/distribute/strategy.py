@@ -34,10 +34,8 @@ class MultiWorkerStrategy(tf.distribute.MultiWorkerMirroredStrategy):
             self.workers = Workers(resolver.task_id + after_chief, self.num_replicas_in_sync)
 
     def reduce(self, reduce_op: Any, value: Any, axis: int | None) -> Any:
-        """Also takes the two calls by Keras's `fit` that the stock method refuses."""
-        if tf.nest.is_nested(value):  # a batch, of which Keras needs the shapes to build the model
-            return tf.nest.map_structure(lambda part: self.experimental_local_results(part)[0], value)
-        is_scalar = self.experimental_local_results(value)[0].shape.rank == 0
+        """Also takes `axis=0` for a scalar, which is how Keras's `fit` averages its logs."""
+        is_scalar = getattr(self.experimental_local_results(value)[0], "shape", None) == ()
         return super().reduce(reduce_op, value, None if is_scalar else axis)
 
 

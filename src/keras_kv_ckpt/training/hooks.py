@@ -28,6 +28,7 @@ def install() -> None:
         _wrap(keras.Model, name, _with_original_errors)
     _wrap(keras.Model, "make_train_function", functools.partial(_loop_in_python, "train_function"))
     _wrap(keras.Model, "make_test_function", functools.partial(_loop_in_python, "test_function"))
+    internals.build_from_one_replica(_is_distributed)
     internals.spool_archives_to_disk(
         lambda model: sum(a.table.nbytes for a in _anchors(model)) > _LARGE_TABLES
     )
@@ -45,6 +46,13 @@ def _wrap(owner: type, name: str, hook: Callable[..., Any]) -> None:
 
 def _anchors(layer: keras.Layer) -> list[KvVariable]:
     return [weight for weight in layer.weights if isinstance(weight, KvVariable)]
+
+
+def _is_distributed(model: keras.Model) -> bool:
+    strategy = model.distribute_strategy
+    return isinstance(strategy, MultiWorkerStrategy) or (
+        strategy.num_replicas_in_sync > 1 and bool(_anchors(model))
+    )
 
 
 def _set_weights(stock: Callable[..., None], layer: keras.Layer, weights: Sequence[Any]) -> None:
@@ -90,10 +98,7 @@ def _with_original_errors(stock: Callable[..., Any], model: keras.Model, *args: 
 def _loop_in_python(name: str, stock: Callable[..., Any], model: keras.Model, force: bool = False) -> Any:
     """Under a strategy, Keras fails on `steps_per_execution` above 1 unless it gets a Python iterator."""
     before, result = getattr(model, name), stock(model, force)
-    step, strategy = getattr(model, name), model.distribute_strategy
-    concerns_us = isinstance(strategy, MultiWorkerStrategy) or (
-        strategy.num_replicas_in_sync > 1 and _anchors(model)
-    )
-    if step is not before and model.steps_per_execution > 1 and concerns_us:
+    step = getattr(model, name)
+    if step is not before and model.steps_per_execution > 1 and _is_distributed(model):
         setattr(model, name, lambda batches: step(itertools.chain([next(batches)], batches)))
     return result

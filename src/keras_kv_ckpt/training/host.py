@@ -46,12 +46,16 @@ def read(
     """
     if tf.executing_eagerly():
         return call(function, inputs, dtypes, stateful=False)
-    with tf.control_dependencies([_take_turn()] if alone else []):
-        before = _read_turn()
-    # As an input, the variable also keeps TensorFlow from folding or merging lookups of the same ids.
-    results = call(lambda _, *arrays: function(*arrays), [before, *inputs], dtypes, stateful=False)
+    use_turn = _take_turn if alone else _read_turn
+    with tf.control_dependencies([use_turn()]):
+        # A function's caller waits for its writes and stateful ops, but not for mere reads. Where it is
+        # stateless, the variable as an input keeps TensorFlow from folding or merging the callback.
+        before = [_read_turn()] if alone else []
+        results = call(
+            lambda *arrays: function(*arrays[len(before) :]), [*before, *inputs], dtypes, not alone
+        )
     with tf.control_dependencies(results[:1]):
-        after = _take_turn() if alone else _read_turn()
+        after = use_turn()
     with tf.control_dependencies([after]):
         return [tf.identity(result) for result in results]
 

@@ -29,8 +29,8 @@ def _from_floats(ids: tf.Tensor, layer_name: str) -> tf.Tensor:
     """Checks at run time, because Keras builds models on float placeholders whatever their inputs."""
     limit = _EXACT_BELOW[ids.dtype]
     message = (
-        f"The layer {layer_name!r} was given {ids.dtype.name} ids that are not whole or may have lost digits. "
-        'Pass integers, and declare them with `keras.Input(..., dtype="int64")`: the default is a float.'
+        f"The layer {layer_name!r} was given {ids.dtype.name} ids that are not whole or may have lost "
+        'digits. Pass integers, and declare them with `keras.Input(..., dtype="int64")`.'
     )
     wide = tf.stop_gradient(tf.cast(ids, tf.float64))
     exact = tf.reduce_all((tf.abs(wide) < limit) & (tf.round(wide) == wide))

@@ -172,8 +172,8 @@ class KvEmbedding(internals.WatchedLayer):
     def compute_output_spec(self, ids: Any, id_weights: Any = None) -> keras.KerasTensor:
         if self.combiner is not None and len(ids.shape) < 2:
             raise ValueError(
-                f"The `combiner` of {self.name!r} would pool over the batch. Give each example a list of ids, as "
-                f"in `keras.Input((None,), dtype='int64')`. Received: ids of shape {ids.shape}"
+                f"The `combiner` of {self.name!r} would pool over the batch. Give each example a list of "
+                f"ids, as in `keras.Input((None,), dtype='int64')`. Received: ids of shape {ids.shape}"
             )
         shape = self.compute_output_shape(ids.shape)
         ragged = getattr(ids, "ragged", False) and len(shape) > 2
@@ -192,9 +192,9 @@ class KvEmbedding(internals.WatchedLayer):
 
     def on_tensorflow_save(self) -> None:
         raise ValueError(
-            f"TensorFlow's own saving cannot see the rows of the layer {self.name!r}. In place of `model.export` or "
-            "`tf.saved_model.save`, use `kv.export(model, path)`. In place of `tf.train.Checkpoint`, use "
-            "`kv.save` and `kv.restore`."
+            f"TensorFlow's own saving cannot see the rows of the layer {self.name!r}. In place of "
+            "`model.export` or `tf.saved_model.save`, use `kv.export(model, path)`. In place of "
+            "`tf.train.Checkpoint`, use `kv.save` and `kv.restore`."
         )
 
     def save_own_variables(self, store: Any) -> None:
@@ -224,4 +224,5 @@ class KvEmbedding(internals.WatchedLayer):
     def __repr__(self) -> str:
         if not hasattr(self, "embeddings"):
             return str(super().__repr__())
-        return f"<KvEmbedding name={self.name}, dim={self.output_dim}, rows={len(self.table):,}, bytes={self.table.nbytes:,}>"
+        size = f"rows={len(self.table):,}, bytes={self.table.nbytes:,}"
+        return f"<KvEmbedding name={self.name}, dim={self.output_dim}, {size}>"

@@ -47,9 +47,17 @@ def _read(anchor: KvVariable, method: Callable[..., Any], *inputs: tf.Tensor) ->
 def _with_gradient(
     anchor: KvVariable, result: tf.Tensor, keys: tf.Tensor, per_key: Callable[[tf.Tensor], tf.Tensor]
 ) -> tf.Tensor:
-    shape = (1, anchor.table.dim)
+    shape, path = (1, anchor.table.dim), anchor.path
+    branch = result.graph if tf.is_symbolic_tensor(result) and result.graph.is_control_flow_graph else None
+    if branch is not None and not anchor.trainable:
+        return result
 
     def backward(upstream: Any) -> tf.IndexedSlices:
+        if branch is not None and branch is not tf.compat.v1.get_default_graph():
+            raise ValueError(
+                f"TensorFlow cannot carry the keys of the table {path!r} back through control flow. Call the "
+                "layer outside `tf.cond` and `tf.while_loop`, and pass its rows in."
+            )
         values = per_key(tf.convert_to_tensor(upstream))
         return tf.IndexedSlices(values, tf.reshape(keys, [-1]), tf.constant(shape, tf.int64))
 

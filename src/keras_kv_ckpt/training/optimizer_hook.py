@@ -76,8 +76,8 @@ def _as_slices(anchor: KvVariable, grad: Any) -> tf.IndexedSlices:
         return tf.IndexedSlices(grad, keys)
     raise ValueError(
         f"The gradient of the table {anchor.path!r} has lost its keys: it is a dense tensor, not "
-        "`tf.IndexedSlices`. Call the layer outside `tf.cond` and `tf.while_loop` and pass its rows in. To "
-        "change the gradient, change its `values`, or use the optimizer's clipping."
+        "`tf.IndexedSlices`. Use the table through its layer alone. To change the gradient, change its "
+        "`values`, or use the optimizer's clipping."
     )
 
 

@@ -9,7 +9,7 @@ COMBINERS = ("sum", "mean", "sqrtn")
 
 
 class Bags(NamedTuple):
-    """`ids[i]`, with `weights[i]`, is in list `bags[i]` of `size`. `shape` gives one row per list its form."""
+    """`ids[i]`, with `weights[i]`, is in list `bags[i]` of `size`. `shape` arranges the results."""
 
     ids: tf.Tensor
     weights: tf.Tensor | None

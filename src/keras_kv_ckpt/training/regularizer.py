@@ -45,7 +45,7 @@ class BatchRegularizer(threading.local):
         if replicas.count() > 1:
             if type(self._regularizer) not in _SUMS_OVER_ROWS:
                 raise ValueError(
-                    "On several replicas, `embeddings_regularizer` must be L1, L2 or L1L2, because each replica "
+                    "On several replicas, `embeddings_regularizer` must be L1, L2 or L1L2, because each "
                     f"sees only some of the rows. Received: {self._regularizer}"
                 )
             counted &= replicas.first_holders(distinct)

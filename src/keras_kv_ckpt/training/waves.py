@@ -41,8 +41,9 @@ class _Wave:
         def callback(*ids: Any) -> list[Any]:
             return fetch_from_owners(workers, tables, ids[: len(tables)]) + [_UNUSED] * (_ROOM - len(tables))
 
+        no_ids = tf.compat.v1.placeholder_with_default(tf.zeros(0, tf.int64), shape=None)
         self._tables, self._graph = tables, tf.compat.v1.get_default_graph()
-        self._rows = host.read(callback, [tf.zeros(0, tf.int64)] * _ROOM, [tf.float32] * _ROOM, alone=True)
+        self._rows = host.read(callback, [no_ids] * _ROOM, [tf.float32] * _ROOM, alone=True)
         self._callback = self._rows[0].op.inputs[0].op
         self._turn = self._graph.capture(host.turn()).name
         self._seen = len(self._graph.get_operations())

@@ -1,0 +1,151 @@
+"""What workers run. With the default strategy, the same functions give the result to expect."""
+
+import os
+import signal
+import time
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import optimizers as opt
+
+import keras_kv_ckpt as kv
+from tests.training.reference import state_of
+
+BATCH = 30  # splits evenly over 1, 2, 3 and 5 workers
+
+
+def run(job, arguments):
+    return globals()[job](kv.MultiWorkerStrategy(), **arguments)
+
+
+def embedding(name, dim=3, **options):
+    return kv.KvEmbedding(
+        dim, embeddings_initializer=keras.initializers.RandomNormal(seed=dim), name=name, **options
+    )
+
+
+def click_model(regularizer=None):
+    """A shared table, strings, ragged pooling, admission, and a table whose only key has one owner."""
+    inputs = {
+        "item": keras.Input((2,), dtype="int64", name="item"),
+        "word": keras.Input((), dtype="string", name="word"),
+        "tags": keras.Input((None,), dtype="int64", ragged=True, name="tags"),
+        "site": keras.Input((), dtype="int64", name="site"),
+    }
+    items = embedding("items", embeddings_regularizer=regularizer)
+    features = [
+        keras.layers.Flatten()(items(inputs["item"])),
+        items(inputs["site"]),
+        embedding("words", 1, min_count=3, ttl_steps=2, mask_zero=True)(inputs["word"]),
+        embedding("topics", 4, combiner="mean", optimizer=opt.Adagrad(0.1))(inputs["tags"]),
+        embedding("sites", 2)(inputs["site"]),
+    ]
+    dense = keras.layers.Dense(1, kernel_initializer=keras.initializers.GlorotUniform(1), name="dense")
+    return keras.Model(inputs, dense(keras.layers.Concatenate()(features)))
+
+
+def clicks(size=4 * BATCH, overflow=False):
+    rng = np.random.default_rng(0)
+    lengths = rng.integers(0, 4, size) * (np.arange(size) % BATCH < 10)  # only the first worker has tags
+    x = {
+        "item": rng.choice([*range(-20, 20), -(2**63)], (size, 2)),
+        "word": np.array(["", *map(str, range(40))])[rng.integers(0, 41, size)],
+        "tags": tf.RaggedTensor.from_row_lengths(rng.integers(0, 30, lengths.sum()), lengths),
+        "site": np.full(size, 7),
+    }
+    y = rng.normal(size=size).astype("float32")
+    if overflow:
+        y[2 * BATCH - 1] = 1e37  # on the last worker alone
+    options = tf.data.Options()
+    options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.DATA
+    return tf.data.Dataset.from_tensor_slices((x, y)).batch(BATCH).with_options(options)
+
+
+def outcome(model):
+    tables = {
+        layer.name: state_of(layer.table) for layer in model.layers if isinstance(layer, kv.KvEmbedding)
+    }
+    return {"tables": tables, "kernel": model.get_layer("dense").kernel.numpy()}
+
+
+CASES = {
+    "adam": {"optimizer": lambda: opt.Adam(0.05)},
+    "several-steps": {
+        "optimizer": lambda: opt.SGD(0.3, 0.5, global_clipnorm=0.1),
+        "steps": 3,
+        "regularizer": "l2",
+    },
+    "loss-scale": {"optimizer": lambda: opt.LossScaleOptimizer(opt.SGD(0.3, clipnorm=0.1)), "overflow": True},
+}
+
+
+def train(strategy, optimizer, steps=1, regularizer=None, overflow=False):
+    with strategy.scope():
+        model = click_model(regularizer)
+        model.compile(optimizer(), "mse", steps_per_execution=steps)
+    model.fit(clicks(overflow=overflow), epochs=2, shuffle=False, verbose=0)
+    model.get_layer("words").table.evict()
+    predictions = model.predict(clicks().map(lambda x, y: x), verbose=0)
+    return outcome(model) | {"predictions": predictions, "loss": model.evaluate(clicks(), verbose=0)}
+
+
+def all_cases(strategy):
+    return {name: train(strategy, **case) for name, case in CASES.items()}
+
+
+def rough_edges(strategy, folder, late):
+    """Returns facts to check, after everything that could hang."""
+    facts = {}
+    with strategy.scope():
+        ids = keras.Input((), dtype="int64")
+        layers = [kv.KvEmbedding(2) for _ in range(40)]  # unseeded, and more than one exchange takes
+        bounded = kv.KvEmbedding(2, max_rows=11)
+        first = keras.layers.Add()([layer(ids) for layer in layers])
+        second = bounded(ids) + layers[0](
+            keras.ops.cast(first[:, 0] * 0, "int64") - 1
+        )  # must wait for `first`
+        model = keras.Model(ids, first + second)
+        model.compile("adam", "mse")
+
+    def sleep(batch, logs):
+        if batch == 1 and strategy.workers.index == 1:
+            time.sleep(late)
+
+    for size in (33, 43):  # the last batch leaves a worker without ids, or is uneven
+        callbacks = [keras.callbacks.LambdaCallback(on_train_batch_begin=sleep)] if size == 33 else []
+        model.fit(np.arange(size), np.ones((size, 2)), batch_size=16, callbacks=callbacks, verbose=0)
+    facts["counts"] = layers[0].table.counts(np.arange(-1, 43))
+    facts["bounded"] = len(bounded.table)
+    facts["finite"] = all(np.isfinite(rows.values).all() for rows in layers[1].table.items())
+    facts["unseen"] = layers[1].table.lookup([99])
+    facts["predictions"] = model.predict(np.arange(33), batch_size=16, verbose=0)
+    facts["eager"] = model(np.arange(33)).numpy()
+    facts["refusals"] = []
+    for route in (
+        model.get_weights,
+        lambda: model.save(f"{folder}/m{os.getpid()}.keras"),
+        lambda: kv.export(model, f"{folder}/e"),
+    ):
+        try:
+            route()
+        except ValueError as error:
+            facts["refusals"].append(str(error))
+    return facts
+
+
+def checkpointed(strategy, folder, stop_at=None, how=signal.SIGKILL, victim=1, **options):
+    """Trains 4 epochs of 4 steps. `victim` sends itself a signal before step `stop_at`."""
+    with strategy.scope():
+        model = click_model()
+        model.compile(opt.Adam(0.05), "mse")
+
+    def stop(batch, logs):
+        if int(model.optimizer.iterations) == stop_at and strategy.workers.index == victim:
+            time.sleep(1)  # for the save under way
+            os.kill(os.getpid(), how)
+
+    callbacks = [keras.callbacks.LambdaCallback(on_train_batch_begin=stop)] if stop_at else []
+    callbacks.append(kv.KvCheckpoint(folder, **{"save_freq": 1, "max_to_keep": 99} | options))
+    history = model.fit(clicks(), epochs=4, shuffle=False, callbacks=callbacks, verbose=0).history
+    return outcome(model) | {"loss": history["loss"][-1]}

@@ -1,0 +1,63 @@
+import functools
+import pickle
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from keras_kv_ckpt.table.keys import owners_of
+from tests.distribute import jobs
+from tests.distribute.cluster import Cluster
+from tests.distribute.comparing import assert_same
+from tests.processes import run_python
+
+
+@functools.cache
+def expected():
+    return jobs.all_cases(tf.distribute.get_strategy())
+
+
+@pytest.mark.parametrize(("count", "chief"), [(2, False), (3, True)])
+def test_any_number_of_workers_equals_one_process(count, chief):
+    results = Cluster(count, "all_cases", chief).results()
+    for name, wanted in expected().items():
+        assert_same([result[name] for result in results], wanted)
+        for worker, result in enumerate(results):
+            keys = np.array([key for _, key in result[name]["tables"]["items"]])
+            assert (owners_of(keys, count) == worker).all()
+
+
+def test_several_devices_in_one_process_equal_one():
+    printed = run_python("""
+        import pickle, tensorflow as tf
+        (cpu,) = tf.config.list_physical_devices("CPU")
+        tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+        from tests.distribute import jobs
+        print(pickle.dumps(jobs.all_cases(tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]))).hex())
+    """)
+    for name, result in pickle.loads(bytes.fromhex(printed)).items():
+        assert_same([result], expected()[name])
+
+
+def test_uneven_batches_idle_workers_and_a_late_worker_all_finish(tmp_path):
+    first, second = Cluster(2, "rough_edges", folder=tmp_path, late=40).results()
+    assert (first["counts"] + second["counts"]).tolist() == [76] + [2] * 33 + [1] * 10
+    assert first["bounded"] + second["bounded"] == 11
+    assert (first["unseen"] == second["unseen"]).all()
+    for facts in (first, second):
+        assert facts["finite"]
+        np.testing.assert_allclose(facts["predictions"], first["eager"], atol=1e-5)
+        assert ["kv.restore" in message for message in facts["refusals"]] == [True] * 3
+
+
+def test_the_stock_strategy_is_refused():
+    printed = run_python("""
+        import tensorflow as tf, keras_kv_ckpt as kv
+        for make in (tf.distribute.MultiWorkerMirroredStrategy, tf.distribute.experimental.CentralStorageStrategy):
+            with make().scope():
+                try:
+                    kv.KvEmbedding(4)
+                except ValueError as error:
+                    print(error)
+    """)
+    assert printed.count("kv.MultiWorkerStrategy()") == 2

@@ -77,7 +77,11 @@ def s3_server(tmp_path_factory):
         *(f"{flag}={port}" for flag, port in zip(_PORTS, ports, strict=True)),
     ]
     log = folder / "log"
-    with log.open("w") as output, subprocess.Popen(command, cwd=folder, stdout=output, stderr=output) as server:
+    environment = {**os.environ, "WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}  # more volumes would take 15 s
+    with (
+        log.open("w") as output,
+        subprocess.Popen(command, cwd=folder, env=environment, stdout=output, stderr=output) as server,
+    ):
         try:
             _wait_until_writable(server, ports[0], log)
             yield f"http://127.0.0.1:{ports[0]}"

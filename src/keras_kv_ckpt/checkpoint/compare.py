@@ -1,8 +1,9 @@
 """Goes through any checkpoint bucket by bucket, which lets two be compared in bounded memory."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import NamedTuple
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import replace
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -28,6 +29,13 @@ class Grouped(NamedTuple):
         return self.rows * self.layout.row_bytes
 
 
+@runtime_checkable
+class _GroupsItself(Protocol):
+    """A checkpoint that has to sort its rows anyway, to join their slots."""
+
+    def grouped(self, name: str) -> AbstractContextManager[Grouped]: ...
+
+
 class Difference(NamedTuple):
     """A chunk of the difference between two tables. Rows are those of the newer one."""
 
@@ -41,7 +49,8 @@ def grouped(source: Checkpoint, name: str, section: Section = "rows") -> Iterato
     """Our own checkpoints are in bucket order already. Others are sorted first."""
     layout = Layout.of(source.table(name), section)
     if isinstance(source, NativeCheckpoint):
-        links = source.links(name, section)
+        base, *increments = source.links(name, section)
+        links = [base, *(replace(link, threads=1) for link in increments)]  # each read of them is tiny
 
         def read_native(buckets: range) -> Rows:
             rows = Rows.concatenate([layout.empty(0), *read_rows(links, buckets)])
@@ -51,14 +60,19 @@ def grouped(source: Checkpoint, name: str, section: Section = "rows") -> Iterato
         return
 
     def read_foreign(buckets: range) -> Rows:
-        rows = spill.read(buckets)
+        rows = layout.conform(foreign.read(buckets))
         if (key := first_duplicate(rows.keys)) is not None:
             raise CheckpointError(f"{source.path} has key {key} more than once in table {name!r}.")
         return rows
 
-    read = {"rows": source.read_share, "waiting": source.read_waiting}.get(section)
-    with Spill(read(name, Share()) if read else (), layout) as spill:
-        yield Grouped(read_foreign, layout, spill.rows)
+    with ExitStack() as stack:
+        if section == "rows" and isinstance(source, _GroupsItself):
+            foreign = stack.enter_context(source.grouped(name))
+        else:
+            read = {"rows": source.read_share, "waiting": source.read_waiting}.get(section)
+            spill = stack.enter_context(Spill(read(name, Share()) if read else (), layout))
+            foreign = Grouped(spill.read, layout, spill.rows)
+        yield foreign._replace(read=read_foreign)
 
 
 def differences(new: Checkpoint, old: Checkpoint, name: str) -> Iterator[Difference]:

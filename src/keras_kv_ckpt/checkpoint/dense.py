@@ -65,7 +65,7 @@ def read_arrays(file: Location, wanted: Sequence[SavedArray], file_size: int) ->
         return []
     if (size := file.size()) != file_size:
         raise DamagedCheckpointError(f"{file} has {size:,} bytes, but should have {file_size:,}.")
-    if sum(saved.nbytes for saved in wanted) > size:
+    if sum(saved.nbytes for saved in wanted) > size or any(saved.offset > size for saved in wanted):
         raise DamagedCheckpointError(f"{file} is too small for the arrays that its manifest lists.")
     arrays = [_room_for(file, saved) for saved in wanted]
     start = 0

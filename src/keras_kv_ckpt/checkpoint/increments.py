@@ -9,7 +9,7 @@ from keras_kv_ckpt.checkpoint.shard import Layout
 MAX_INCREMENTS = 16
 # A row of an increment takes longer to restore than one of a full checkpoint, which is read in place.
 # Up to this share of the tables, a chain restores in less than twice the time.
-MAX_CHANGED_SHARE = 0.25
+MAX_CHANGED_SHARE = 0.2
 
 
 class Proposal(TypedDict):

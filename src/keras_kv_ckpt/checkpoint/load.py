@@ -57,7 +57,7 @@ def _load_whole(table: "KvTable", section: Section, link: Link, pieces: list[Pie
     # The blocks at the edges of the share come first, because only they can tell how many rows it has.
     edges = [piece for piece in pieces if piece.only is not None]
     edge_rows = dict(zip(edges, ordered_map(Piece.read, edges, link.threads), strict=True))
-    sizes = [len(edge_rows[piece]) if piece in edge_rows else piece.block_rows for piece in pieces]
+    sizes = [len(edge_rows[piece]) if piece in edge_rows else piece.stored_rows for piece in pieces]
     starts = [0, *itertools.accumulate(sizes)]
     if not starts[-1]:
         return
@@ -73,7 +73,7 @@ def _load_whole(table: "KvTable", section: Section, link: Link, pieces: list[Pie
             for target, source in zip(layout.columns(rows), layout.columns(edge_rows[piece]), strict=True):
                 target[...] = source
         else:
-            piece.source.read_block(piece.number, rows)
+            piece.source.read_blocks(piece.blocks, rows)
         try:
             bulk.add(starts[number], link.aged(rows))
         except ValueError as error:

@@ -1,6 +1,8 @@
 """Writes a full checkpoint of ours from any other: converting, compacting and resharding are all this."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -11,11 +13,10 @@ from keras_kv_ckpt.checkpoint.compare import Grouped, grouped
 from keras_kv_ckpt.checkpoint.dense import write_dense
 from keras_kv_ckpt.checkpoint.directory import survey
 from keras_kv_ckpt.checkpoint.manifest import SavedSection, SavedTable, as_json, shard_name
-from keras_kv_ckpt.checkpoint.marks import Marks
 from keras_kv_ckpt.checkpoint.native import NativeCheckpoint
 from keras_kv_ckpt.checkpoint.parallel import ordered_map
 from keras_kv_ckpt.checkpoint.retention import remove_checkpoint
-from keras_kv_ckpt.checkpoint.shard import blocks_of, write_shard
+from keras_kv_ckpt.checkpoint.shard import Layout, blocks_of, write_shard
 from keras_kv_ckpt.checkpoint.spill import WINDOW_BYTES
 from keras_kv_ckpt.checkpoint.storage import Location, PathLike, locate
 from keras_kv_ckpt.errors import CheckpointError, whole_number
@@ -31,6 +32,7 @@ def write_checkpoint(
     *,
     num_shards: int = 1,
     tables: Iterable[str] | None = None,
+    slots: bool = True,
     replace: bool = False,
     progress: Progress | None = None,
 ) -> NativeCheckpoint:
@@ -45,6 +47,7 @@ def write_checkpoint(
         directory: Where to write.
         num_shards: How many files each table gets. Any number of workers can read any number of shards.
         tables: The names of the tables to copy. By default, all.
+        slots: Whether to copy the tables' optimizer slots.
         replace: Whether to remove the checkpoints that `directory` had, once the new one is committed.
         progress: Called with the number of rows in each chunk that is written.
     """
@@ -66,47 +69,47 @@ def write_checkpoint(
     folder = committer.directory / draft.id
     try:
         saved = {
-            name: _TableCopy(source, name, folder, number, num_shards, progress).write()
+            name: _TableCopy(source, name, number, folder, num_shards, slots, progress).write()
             for number, name in enumerate(names)
         }
         checkpoint = committer.commit(
             draft, *write_dense(folder, native.dense() if native else {}, saved, pools)
         )
-    except BaseException as error:
-        Marks(folder, worker=0, num_workers=1, timeout=0).fail(error)
+    except BaseException:
+        with suppress(CheckpointError):
+            remove_checkpoint(folder)
         raise
     for name in reversed(older):
         remove_checkpoint(committer.directory / name)
     return checkpoint
 
 
+@dataclass
 class _TableCopy:
-    def __init__(
-        self,
-        source: Checkpoint,
-        name: str,
-        folder: Location,
-        number: int,
-        shards: int,
-        progress: Progress | None,
-    ) -> None:
-        self.source, self.name, self.folder, self.number = source, name, folder, number
-        self.num_shards, self.progress = shards, progress
-        self.clock = source.clock(name) if isinstance(source, NativeCheckpoint) else 0
+    source: Checkpoint
+    name: str
+    number: int
+    folder: Location
+    num_shards: int
+    slots: bool
+    progress: Progress | None
+    oldest_age: int = 0
 
     def write(self) -> SavedTable:
         info = self.source.table(self.name)
         sections = {section: saved for section in SECTIONS if (saved := self._write_section(section)).total}
-        return SavedTable(info.dim, tuple(info.slots), info.mask_zero, self.clock, sections)
+        clock = self.source.clock(self.name) if isinstance(self.source, NativeCheckpoint) else self.oldest_age
+        return SavedTable(info.dim, tuple(info.slots) if self.slots else (), info.mask_zero, clock, sections)
 
     def _write_section(self, section: Section) -> SavedSection:
         shards = []
         with grouped(self.source, self.name, section) as rows:
-            block_rows = rows.layout.block_rows(rows.rows // self.num_shards)
+            layout = rows.layout if self.slots else Layout(rows.layout.dim)
+            block_rows = layout.block_rows(rows.rows // self.num_shards)
             for worker in range(self.num_shards if rows.rows else 0):
                 file = self.folder / shard_name(self.number, section, worker)
                 chunks = self._chunks(rows, owned_buckets(worker, self.num_shards), section)
-                shards += write_shard(file, worker, blocks_of(chunks, rows.layout, block_rows))
+                shards += write_shard(file, worker, blocks_of(chunks, layout, block_rows))
         total = sum(shard.rows for shard in shards)
         if total != rows.rows:
             raise CheckpointError(
@@ -122,14 +125,14 @@ class _TableCopy:
             return rows
 
         for rows in ordered_map(read, windows(buckets, source.nbytes, WINDOW_BYTES), threads=2):
-            if rows.ages is not None:  # no row can be older than its table
-                self.clock = max(self.clock, int(rows.ages.max(initial=0)))
+            if rows.ages is not None:
+                self.oldest_age = max(self.oldest_age, int(rows.ages.max(initial=0)))
             yield rows
             if self.progress is not None and section == "rows":
                 self.progress(len(rows))
 
     def _require_finite(self, rows: Rows) -> None:
-        for column in (rows.values, *rows.slots.values()):
+        for column in (rows.values, *(rows.slots.values() if self.slots else ())):
             if not (finite := np.isfinite(column)).all():
                 key = rows.keys[np.argmin(finite.all(axis=1))]
                 raise CheckpointError(

@@ -18,7 +18,7 @@ from keras_kv_ckpt.table.keys import BUCKETS, buckets_of, owned_buckets
 from keras_kv_ckpt.table.rows import Rows, Section
 
 _INDEX = np.dtype([("first", "<u4"), ("last", "<u4"), ("checksum", "<u8")])
-_SMALLEST_BLOCK, _LARGEST_BLOCK = 32 << 10, 2 << 20
+_SMALLEST_BLOCK, _LARGEST_BLOCK = 64 << 10, 2 << 20
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Layout:
 
     def block_rows(self, rows: int) -> int:
         """Blocks fit the processor's cache, and are many, so that a share is read with little else."""
-        size = min(max(rows * self.row_bytes // 256, _SMALLEST_BLOCK), _LARGEST_BLOCK)
+        size = min(max(rows * self.row_bytes // 128, _SMALLEST_BLOCK), _LARGEST_BLOCK)
         return max(1, size // self.row_bytes)
 
     def file_bytes(self, shard: Shard) -> int:
@@ -169,36 +169,48 @@ class ShardFile:
         return max(buckets.start, self.buckets.start) < min(buckets.stop, self.buckets.stop)
 
     def pieces(self, buckets: range = range(BUCKETS)) -> list["Piece"]:
-        """The blocks that may have rows in `buckets`. The file's size is checked by then."""
+        """The reads that cover `buckets`. The file's size has been checked by then."""
         first, last = self._index["first"], self._index["last"]
-        inside = (first >= buckets.start) & (last < buckets.stop)
-        numbers = np.flatnonzero((last >= buckets.start) & (first < buckets.stop)).tolist()
-        return [Piece(self, number, None if inside[number] else buckets) for number in numbers]
+        start, stop = int(last.searchsorted(buckets.start)), int(first.searchsorted(buckets.stop))
+        inside = range(int(first.searchsorted(buckets.start)), int(last.searchsorted(buckets.stop)))
+        step = max(1, _LARGEST_BLOCK // (self.shard.block_rows * self.layout.row_bytes))
+        whole = [Piece(self, inside[at : at + step], None) for at in range(0, len(inside), step)]
+        before, after = (
+            (range(start, inside.start), range(inside.stop, stop)) if inside else (range(start, stop), ())
+        )
+        return [
+            *(Piece(self, range(number, number + 1), buckets) for number in before),
+            *whole,
+            *(Piece(self, range(number, number + 1), buckets) for number in after),
+        ]
 
-    def read_block(self, number: int, out: Rows) -> None:
-        buffers = self.layout.buffers(out)
-        self.file.read_into(number * self.shard.block_rows * self.layout.row_bytes, buffers)
-        if _checksum(buffers) != int(self._index["checksum"][number]):
-            raise DamagedCheckpointError(
-                f"{self.file} is damaged: the checksum of block {number} does not match."
-            )
+    def read_blocks(self, numbers: range, out: Rows) -> None:
+        step, columns = self.shard.block_rows, self.layout.columns(out)
+        blocks = [[bytes_of(column[at : at + step]) for column in columns] for at in range(0, len(out), step)]
+        offset = numbers.start * step * self.layout.row_bytes
+        self.file.read_into(offset, [buffer for buffers in blocks for buffer in buffers])
+        for number, buffers in zip(numbers, blocks, strict=True):
+            if _checksum(buffers) != int(self._index["checksum"][number]):
+                raise DamagedCheckpointError(
+                    f"{self.file} is damaged: the checksum of block {number} does not match."
+                )
 
 
 class Piece(NamedTuple):
-    """One block to read. If it straddles the edge of what is wanted, `only` has the buckets to keep."""
+    """Blocks to read at once. If they straddle an edge of what is wanted, `only` has the buckets to keep."""
 
     source: ShardFile
-    number: int
+    blocks: range
     only: range | None
 
     @property
-    def block_rows(self) -> int:
+    def stored_rows(self) -> int:
         shard = self.source.shard
-        return min(shard.block_rows, shard.rows - self.number * shard.block_rows)
+        return min(self.blocks.stop * shard.block_rows, shard.rows) - self.blocks.start * shard.block_rows
 
     def read(self) -> Rows:
-        rows = self.source.layout.empty(self.block_rows)
-        self.source.read_block(self.number, rows)
+        rows = self.source.layout.empty(self.stored_rows)
+        self.source.read_blocks(self.blocks, rows)
         if self.only is None:
             return rows
         start, stop = np.searchsorted(buckets_of(rows.keys), [self.only.start, self.only.stop])

@@ -3,24 +3,27 @@
 import itertools
 import tempfile
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from keras_kv_ckpt.checkpoint.parallel import ordered_map
 from keras_kv_ckpt.checkpoint.shard import Layout
 from keras_kv_ckpt.checkpoint.storage import bytes_of
 from keras_kv_ckpt.errors import CheckpointError
 from keras_kv_ckpt.table.keys import BUCKETS, buckets_of
-from keras_kv_ckpt.table.rows import Keys, Rows
+from keras_kv_ckpt.table.rows import Ints, Keys, Rows
 
-RUN_BYTES = 32 << 20
+RUN_BYTES = 24 << 20
 WINDOW_BYTES = 16 << 20
 
+BucketRule = Callable[[Keys], Ints]
 
-def bucket_order(keys: Keys) -> NDArray[np.intp]:
-    return np.argsort(buckets_of(keys).astype(np.uint16), kind="stable")  # on 16 bits, a radix sort
+
+def bucket_order(keys: Keys, rule: BucketRule = buckets_of) -> NDArray[np.intp]:
+    return np.argsort(rule(keys).astype(np.uint16), kind="stable")  # on 16 bits, a radix sort
 
 
 def first_duplicate(keys: Keys) -> int | None:
@@ -38,19 +41,20 @@ class Spill:
             rows = spill.read(buckets)
     ```
 
-    Less than `RUN_BYTES` stays in memory. Counts and ages that the rows lack read back as 0.
+    Less than `RUN_BYTES` stays in memory. Counts and ages that the rows lack read back as 0. Rows of
+    one bucket keep their order. `bucket_rule` may be any function from keys to `range(BUCKETS)`.
     """
 
-    def __init__(self, chunks: Iterable[Rows], layout: Layout) -> None:
-        self.layout, self.rows = layout, 0
+    def __init__(self, chunks: Iterable[Rows], layout: Layout, bucket_rule: BucketRule = buckets_of) -> None:
+        self.layout, self.rows, self._buckets_of = layout, 0, bucket_rule
         self._file: IO[bytes] = tempfile.SpooledTemporaryFile(RUN_BYTES)  # noqa: SIM115
         self._lock = threading.Lock()
-        self._starts: list[NDArray[np.int64]] = []  # of each bucket in each run, in rows of the file
+        self._runs_written: list[tuple[int, NDArray[np.int32]]] = []  # where each begins, and its buckets
         columns = [column for column in layout.columns(layout.empty(1)) if column.size]
         self._record = np.dtype([("", f"V{column.nbytes}") for column in columns])
         try:
-            for run in self._runs(chunks):
-                self._write(*self._sorted(run))
+            for records, sizes in ordered_map(self._sorted, self._runs(chunks), threads=2):
+                self._write(records, sizes)
         except BaseException:
             self._file.close()
             raise
@@ -61,7 +65,10 @@ class Spill:
 
     def read(self, buckets: range) -> Rows:
         """The rows of `buckets`, in bucket order. Any number of threads may call it."""
-        spans = [(int(starts[buckets.start]), int(starts[buckets.stop])) for starts in self._starts]
+        spans = [
+            (first + int(starts[buckets.start]), first + int(starts[buckets.stop]))
+            for first, starts in self._runs_written
+        ]
         records = np.empty(sum(stop - start for start, stop in spans), self._record)
         room, size = bytes_of(records), self._record.itemsize
         with self._lock:
@@ -69,7 +76,7 @@ class Spill:
                 self._file.seek(start * size)
                 self._file.readinto(room[: (stop - start) * size])  # type: ignore[attr-defined]
                 room = room[(stop - start) * size :]
-        order = bucket_order(records["f0"].copy().view(np.int64))
+        order = bucket_order(records["f0"].copy().view(np.int64), self._buckets_of)
         places = np.empty_like(order)
         places[order] = np.arange(len(order))
         rows = self.layout.empty(len(records))
@@ -101,7 +108,7 @@ class Spill:
             yield run
 
     def _sorted(self, run: list[Rows]) -> tuple[NDArray[Any], NDArray[np.int64]]:
-        buckets = np.concatenate([buckets_of(rows.keys).astype(np.uint16) for rows in run])
+        buckets = np.concatenate([self._buckets_of(rows.keys).astype(np.uint16) for rows in run])
         places = np.empty(len(buckets), np.intp)
         places[np.argsort(buckets, kind="stable")] = np.arange(len(buckets))
         records = np.empty(len(buckets), self._record)
@@ -119,5 +126,5 @@ class Spill:
                 f"Cannot sort rows in {tempfile.gettempdir()}: {error.strerror}. Set TMPDIR to a folder "
                 "with room for the largest table."
             ) from error
-        self._starts.append(np.cumsum(np.concatenate([[self.rows], sizes])))
+        self._runs_written.append((self.rows, np.cumsum(np.append(0, sizes), dtype=np.int32)))
         self.rows += len(records)

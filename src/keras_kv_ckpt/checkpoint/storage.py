@@ -14,14 +14,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from keras_kv_ckpt.checkpoint.parallel import CPU_THREADS
+from keras_kv_ckpt.checkpoint import direct
 from keras_kv_ckpt.errors import CheckpointError, DamagedCheckpointError
 
 PathLike = str | os.PathLike[str]
 Write = Callable[[bytes | memoryview], object]
 
 UNFINISHED = ".tmp"
-_WRITEBACK_BYTES = 16 << 20
 ABSENT = (FileNotFoundError, NotADirectoryError)
 
 
@@ -119,7 +118,7 @@ class Location(ABC):
 class LocalLocation(Location):
     """Bypasses fsspec, whose local backend never syncs, and copies what it reads."""
 
-    threads = CPU_THREADS
+    threads = 4  # more would only take cores from training
     _is_disk = True
 
     def __init__(self, path: str) -> None:
@@ -168,22 +167,12 @@ class LocalLocation(Location):
 
     @contextmanager
     def create(self) -> Iterator[Write]:
-        written = started = 0
-
-        def write(data: bytes | memoryview) -> None:
-            nonlocal written, started
-            written += file.write(data)
-            if written - started >= _WRITEBACK_BYTES and hasattr(os, "posix_fadvise"):
-                # On dirty pages this only starts the disk, so that little is left for the sync.
-                os.posix_fadvise(file.fileno(), started, written - started, os.POSIX_FADV_DONTNEED)
-                started = written
-
         with self._trying("write"):
             self.parent._make_folder()
-            with open(self.url, "wb") as file:
-                yield write
-                file.flush()
-                os.fsync(file.fileno())
+            with open(self.url, "wb", buffering=0) as file:
+                appender = direct.Appender(file)
+                yield appender.write
+                appender.sync()
 
     def publish(self, content: bytes) -> None:
         unfinished = LocalLocation(self.url + UNFINISHED)

@@ -1,0 +1,366 @@
+"""Whatever goes wrong, a restore gives one whole committed state, or an error that names the file."""
+
+import errno
+import itertools
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+import threading
+import time
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from keras_kv_ckpt import CheckpointError
+from keras_kv_ckpt.checkpoint import direct, storage
+from keras_kv_ckpt.checkpoint.directory import (
+    checkpoint_paths,
+    list_checkpoints,
+    open_native,
+    resume_candidates,
+)
+from keras_kv_ckpt.checkpoint.load import load_table
+from keras_kv_ckpt.checkpoint.manifest import seal
+from keras_kv_ckpt.checkpoint.storage import LocalLocation
+from keras_kv_ckpt.checkpoint.writer import Writer
+from keras_kv_ckpt.errors import DamagedCheckpointError
+from tests.checkpoint.helpers import ADAM, Cluster, files, load, new_table, records, save, state, train
+
+ROOT = Path(__file__).parents[2]
+posix_only = pytest.mark.skipif(os.name != "posix", reason="needs signals and resource limits")
+
+
+def fail_operation(patch, number, and_later):
+    """Makes the file operation `number` fail. Returns the list that gets the names of those that did."""
+    counter, failed = itertools.count(), []
+
+    def guard(owner, name, real):
+        def operation(*args, **options):
+            position = next(counter)
+            if position == number or (and_later and position > number):
+                failed.append(name)
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            return real(*args, **options)
+
+        patch.setattr(owner, name, operation, raising=False)
+
+    for name in ("mkdir", "fsync", "replace", "remove", "rmdir", "listdir"):
+        guard(os, name, getattr(os, name))
+    guard(storage, "open", open)
+    guard(direct.Appender, "write", direct.Appender.write)
+    return failed
+
+
+@pytest.mark.parametrize("and_later", [False, True], ids=["once", "for good"])
+@pytest.mark.parametrize("incremental", [False, True], ids=["full", "increment"])
+def test_a_save_that_fails_at_each_file_operation_in_turn(tmp_path, incremental, and_later):
+    kinds = set()
+    for number in itertools.count():
+        directory = tmp_path / str(number)
+        writer, table = Writer(directory), new_table(range(200))
+        for _ in range(3):
+            save(writer, table, False, step=1, dense={"step": np.array(1)})
+        states = {1: state(table)}
+        train(table, [1, 999])
+        table.remove([2])
+        states[2] = state(table)
+        with pytest.MonkeyPatch.context() as patch:
+            failed = fail_operation(patch, number, and_later)
+            try:
+                save(writer, table, incremental, step=2, dense={"step": np.array(2)}, max_to_keep=1)
+                possible = {2}
+            except CheckpointError as error:
+                assert f"{directory}" in str(error)  # noqa: PT017
+                assert "No space left" in str(error)  # noqa: PT017
+                possible = {1, 2} if and_later else {1}  # a dead disk cannot take a manifest back
+        if not failed:
+            break
+        kinds.add(failed[0])
+        assert open_native(directory).step in possible
+        for checkpoint in list_checkpoints(directory):
+            assert state(load(checkpoint)) == states[checkpoint.step]
+            assert checkpoint.dense()["step"] == checkpoint.step
+        train(table, [3])
+        assert state(load(save(writer, table))) == state(table)  # no change was forgotten
+        assert [str(directory / name) for name in files(directory)] == checkpoint_paths(directory)
+    assert kinds == {"mkdir", "fsync", "replace", "remove", "rmdir", "listdir", "open", "write"}
+
+
+def test_two_workers_whose_save_fails_at_each_file_operation_in_turn(tmp_path):
+    cluster = Cluster(tmp_path, 2, timeout=5)
+    cluster.train(range(300))
+    committed = cluster.save() and state(*cluster.tables)
+    for number in range(50):
+        cluster.train([number, number + 1])
+        proposals = cluster.propose()
+        with pytest.MonkeyPatch.context() as patch:
+            fail_operation(patch, number, and_later=False)
+            patch.setattr(cluster, "propose", lambda proposals=proposals: proposals)
+            errors = cluster.try_save(max_to_keep=1)
+        assert all(error is None or "No space left" in str(error) for error in errors)
+        if errors[0] is None:
+            committed = state(*cluster.tables)
+        assert state(load(open_native(tmp_path))) == committed
+    assert state(load(cluster.save())) == state(*cluster.tables)
+
+
+def test_everything_is_synced_before_the_manifest_appears(tmp_path, monkeypatch):
+    events, fsync, replace = [], os.fsync, os.replace
+    monkeypatch.setattr(os, "fsync", lambda fd: (events.append(os.fstat(fd).st_ino), fsync(fd)))
+    monkeypatch.setattr(os, "replace", lambda *paths: (events.append("commit"), replace(*paths)))
+    folder = Path(save(Writer(tmp_path / "new"), new_table([1])).path)
+    needed = {path.stat().st_ino for path in (tmp_path, folder.parent, folder, *folder.iterdir())}
+    assert needed == set(events[: events.index("commit")])
+    assert events[-2:] == ["commit", folder.stat().st_ino]
+
+
+@posix_only
+def test_a_disk_that_fills_up_in_a_large_file(tmp_path):
+    import resource
+
+    writer, table = Writer(tmp_path), new_table(range(50_000), dim=32)
+    good = save(writer, table)
+    assert good.verify() > 2 * direct.SMALL_BYTES
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (direct.SMALL_BYTES + 3_000_001, limits[1]))
+    try:
+        save(writer, table, False, max_to_keep=1, background=True)
+        with pytest.raises(CheckpointError, match=r"Cannot write .*worker-0.bin: File too large"):
+            writer.wait()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert writer.wait() is good  # the error is raised once
+    assert files(tmp_path) == [good.id]
+
+
+@posix_only
+def test_a_writer_that_is_killed_again_and_again(tmp_path):
+    script = """
+import itertools, sys
+import numpy as np
+from tests.checkpoint.helpers import *
+from keras_kv_ckpt.checkpoint.directory import list_checkpoints
+writer, table, first = Writer(sys.argv[1]), new_table(range(1000)), 1
+for newest in list_checkpoints(sys.argv[1])[-1:]:
+    table, first = load(newest), newest.step + 1
+    writer.resume_from(newest, {"t": table})
+for step in itertools.count(first):
+    train(table, range(step, step + 30), seed=step)
+    table.remove([step])
+    save(writer, table, step=step, dense={"step": np.array(step)}, max_to_keep=2, background=True)
+    if step == first + 1:
+        print(flush=True)
+"""
+    table, step, rng = new_table(range(1000)), 0, random.Random(0)
+    for _ in range(5):
+        with subprocess.Popen(
+            [sys.executable, "-c", script, tmp_path], cwd=ROOT, stdout=subprocess.PIPE
+        ) as child:
+            child.stdout.readline()
+            time.sleep(rng.uniform(0, 0.1))
+            child.kill()
+        assert child.returncode == -signal.SIGKILL
+        newest = open_native(tmp_path)
+        assert newest.dense()["step"] == newest.step > step
+        while step < newest.step:
+            step += 1
+            train(table, range(step, step + 30), seed=step)
+            table.remove([step])
+        assert state(load(newest)) == state(table)
+        assert all(checkpoint.verify() for checkpoint in list_checkpoints(tmp_path))
+
+
+def test_a_save_that_fails_unseen_is_reported_at_exit(tmp_path):
+    script = """
+import sys
+from keras_kv_ckpt.checkpoint.writer import Writer
+writer = Writer(sys.argv[1])
+writer.save({}, [writer.propose({})], dense={"w": float("nan")}, trainable=["w"], background=True)
+"""
+    result = subprocess.run(
+        [sys.executable, "-c", script, tmp_path], capture_output=True, text=True, check=True
+    )
+    assert "The last checkpoint was not saved" in result.stderr
+    assert "'w' holds NaN" in result.stderr
+
+
+def test_a_slow_save_holds_one_step_while_training_goes_on(tmp_path, monkeypatch):
+    writer, table = Writer(tmp_path), new_table(range(20_000), max_rows=20_000)
+    expected, turn, write = state(table), threading.Semaphore(0), direct.Appender.write
+    monkeypatch.setattr(direct.Appender, "write", lambda *args: (turn.acquire(), write(*args)))
+    save(writer, table, background=True)
+    for step in range(20):
+        train(table, range(step * 1500, step * 1500 + 1000), seed=step)
+        table.remove(range(step, 20_000, 100))
+        turn.release(5)
+        time.sleep(0.002)
+    assert writer.busy
+    threading.Timer(0.1, turn.release, [10_000]).start()
+    assert state(load(open_native(tmp_path))) == expected  # opening waits for the save
+
+
+def test_a_second_writer_is_refused_until_it_resumes(tmp_path):
+    first, second, table = Writer(tmp_path), Writer(tmp_path), new_table(range(100))
+    theirs = save(first, table)
+    with pytest.raises(CheckpointError, match=f"Another writer has committed .*{theirs.id}"):
+        save(second, new_table([7]), max_to_keep=1)
+    assert files(tmp_path) == [theirs.id]
+    second.resume_from(theirs, {"t": table})
+    assert save(second, table).parent == theirs.id
+
+
+def test_two_writers_that_commit_at_once_do_not_both_succeed(tmp_path, monkeypatch):
+    good = save(Writer(tmp_path), {})
+    barrier, publish = threading.Barrier(2, timeout=30), LocalLocation.publish
+    monkeypatch.setattr(
+        LocalLocation, "publish", lambda *args: (barrier.wait(), publish(*args), barrier.wait())
+    )
+    writers = [Writer(tmp_path), Writer(tmp_path)]
+    for writer, proposal in [(writer, writer.propose({})) for writer in writers]:
+        writer.save({}, [proposal], background=True)
+    survivors = {checkpoint.id for checkpoint in list_checkpoints(tmp_path)}
+    refused = 0
+    for writer in writers:
+        try:
+            assert writer.wait().id in survivors
+        except CheckpointError as error:
+            refused += "Another writer" in str(error)
+    assert refused >= 1
+    assert len(survivors - {good.id}) == 2 - refused
+    assert good.id in survivors
+
+
+@pytest.fixture
+def increment(tmp_path):
+    """The end of a chain that has every kind of file."""
+    cluster = Cluster(tmp_path, 2, min_count=2)
+    cluster.train([*range(1500), *range(1520)])
+    cluster.save(dense={"w": np.arange(5.0)})
+    cluster.train([1, 2, 3, 4, 1500, 2000])
+    cluster.remove([5, 6, 7, 8])
+    checkpoint = cluster.save(dense={"w": np.arange(6.0)})
+    assert checkpoint.parent
+    return checkpoint
+
+
+def restore(path):
+    checkpoint = open_native(path)
+    return load(checkpoint), checkpoint.dense(), checkpoint.pool("t")
+
+
+def test_any_cut_or_flipped_bit_in_any_file_is_found(tmp_path, increment):
+    rng, everything = random.Random(0), sorted(tmp_path.glob("*/*"))
+    assert len(everything) >= 14
+    for file in everything:
+        content = file.read_bytes()
+        damages = [None, b"", content[:-1], content[: len(content) // 2], content + b"\0"]
+        for at in {0, len(content) - 1, len(content) - 16, *rng.sample(range(len(content)), 6)}:
+            damages.append(content[:at] + bytes([content[at] ^ 1 << rng.randrange(8)]) + content[at + 1 :])
+        unused = file.name == "dense.bin" and file.parent.name == increment.parent
+        for damaged in damages:
+            file.unlink() if damaged is None else file.write_bytes(damaged)
+            for use in [lambda path: open_native(path).verify(), *([] if unused else [restore])]:
+                with pytest.raises(DamagedCheckpointError, match=f"{file.parent.name}/{file.name}"):
+                    use(increment.path)
+        file.write_bytes(content)
+    assert increment.verify()
+
+
+def test_a_failed_load_leaves_no_table_that_could_train_on(increment):
+    table = new_table([1])
+    file = Path(increment.path) / "table-0.rows.worker-1.bin"
+    content = file.read_bytes()
+    file.write_bytes(content[::-1])
+    with pytest.raises(DamagedCheckpointError):
+        load_table(table, increment, "t", slots=ADAM.slots)
+    for use in (lambda: train(table, [1]), lambda: table.lookup([1]), table.snapshot):
+        with pytest.raises(CheckpointError, match="unusable"):
+            use()
+    file.write_bytes(content)
+    load_table(table, increment, "t", slots=ADAM.slots)
+    assert state(table)["rows"] == records(increment.read("t"))
+
+
+def test_a_damaged_manifest_is_never_passed_over_in_silence(tmp_path, increment, caplog):
+    (Path(increment.path) / "manifest.json").write_text("{")
+    with pytest.raises(DamagedCheckpointError, match=increment.id):
+        open_native(tmp_path)
+    assert [checkpoint.id for checkpoint in list_checkpoints(tmp_path)] == [increment.parent]
+    assert increment.id in caplog.text
+    assert resume_candidates(tmp_path) == [increment.path, str(tmp_path / increment.parent)]
+
+
+def edit_manifest(checkpoint, changes):
+    """Sets fields, as a tool that knows the checksum would."""
+    file = Path(checkpoint.path) / "manifest.json"
+    manifest = json.loads(file.read_text())
+    del manifest["checksum"]
+    for path, value in changes.items():
+        *parents, last = [int(part) if part.isdigit() else part for part in path.split(".")]
+        node = manifest
+        for part in parents:
+            node = node[part]
+        node[last] = value
+    file.write_bytes(seal(json.dumps(manifest).encode()[1:]))
+
+
+SHARD = "tables.t.sections.rows.shards.0"
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {f"{SHARD}.file": "../table-0.rows.worker-0.bin"},
+        {f"{SHARD}.file": "table-0.rows.worker-0.bin\n"},
+        {f"{SHARD}.rows": 2**50, "tables.t.sections.rows.total": 2**50},
+        {f"{SHARD}.rows": -1},
+        {f"{SHARD}.block_rows": 0},
+        {f"{SHARD}.block_rows": 1},
+        {f"{SHARD}.worker": 1},
+        {"num_workers": 2},
+        {"chain": ["../elsewhere"]},
+        {"scores": {"../elsewhere": 1.0}},
+        {"tables.t.sections.rows.whole": False},
+        {"tables.t.sections.rows.shards": []},
+        {"tables.t.dim": 2**16, "tables.t.pool": None},
+        {"tables.t.slots": ["a", "a"]},
+        {"tables.t.pool.shape": [4, 8]},
+        {"dense.w.shape": [2**40]},
+        {"dense.w.shape": [2**40], "dense.w.nbytes": 2**43},
+        {"dense.w.shape": [0, 2**62, 2**62], "dense.w.nbytes": 0},
+        {"dense.w.offset": 2**62},
+        {"dense.w.dtype": "object"},
+        {"dense.w.dtype": "float63"},
+        {"tables": None},
+    ],
+    ids=str,
+)
+def test_a_manifest_is_not_trusted(tmp_path, changes):
+    checkpoint = save(Writer(tmp_path), new_table(range(100)), dense={"w": np.arange(5.0)})
+    edit_manifest(checkpoint, {})
+    restore(tmp_path)
+    edit_manifest(checkpoint, changes)
+    tracemalloc.start()
+    try:
+        with pytest.raises(DamagedCheckpointError, match=checkpoint.id):
+            list(open_native(tmp_path).read("t")), restore(tmp_path)
+        assert tracemalloc.get_traced_memory()[1] < 1 << 20
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_newer_format_is_refused_and_never_pruned(tmp_path):
+    newer = save(Writer(tmp_path), {})
+    edit_manifest(newer, {"version": 2, "tables": "anything"})
+    with pytest.raises(CheckpointError, match=r"format version 2.*Upgrade") as caught:
+        open_native(tmp_path)
+    assert not isinstance(caught.value, DamagedCheckpointError)
+    writer = Writer(tmp_path)
+    for _ in range(3):
+        save(writer, {}, False, max_to_keep=1)
+    assert newer.id in files(tmp_path)

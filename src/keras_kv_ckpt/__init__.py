@@ -12,7 +12,13 @@ if TYPE_CHECKING:
     from keras_kv_ckpt.distribute.workers import WorkerError
     from keras_kv_ckpt.formats.opening import open_checkpoint
     from keras_kv_ckpt.formats.writing import write_checkpoint
+    from keras_kv_ckpt.publishing.client import RedisClient
+    from keras_kv_ckpt.publishing.publisher import publish
+    from keras_kv_ckpt.publishing.server import PublishError
     from keras_kv_ckpt.table.table import KvTable
+    from keras_kv_ckpt.training.checkpointing.restoring import restore
+    from keras_kv_ckpt.training.checkpointing.saving import save
+    from keras_kv_ckpt.training.checkpointing.warm import warm_start
     from keras_kv_ckpt.training.layer import KvEmbedding
     from keras_kv_ckpt.training.variable import KvVariable
 
@@ -22,9 +28,15 @@ _HOMES = {
     "KvTable": "table.table",
     "KvVariable": "training.variable",
     "MultiWorkerStrategy": "distribute.strategy",
+    "PublishError": "publishing.server",
+    "RedisClient": "publishing.client",
     "WorkerError": "distribute.workers",
     "list_checkpoints": "checkpoint.directory",
     "open_checkpoint": "formats.opening",
+    "publish": "publishing.publisher",
+    "restore": "training.checkpointing.restoring",
+    "save": "training.checkpointing.saving",
+    "warm_start": "training.checkpointing.warm",
     "write_checkpoint": "formats.writing",
 }
 
@@ -34,9 +46,15 @@ __all__ = [
     "KvTable",
     "KvVariable",
     "MultiWorkerStrategy",
+    "PublishError",
+    "RedisClient",
     "WorkerError",
     "list_checkpoints",
     "open_checkpoint",
+    "publish",
+    "restore",
+    "save",
+    "warm_start",
     "write_checkpoint",
 ]
 

@@ -70,7 +70,6 @@ def s3_server(tmp_path_factory):
     ports = free_ports(len(_PORTS))
     command = [
         *("weed", "server", "-dir=.", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"),
-        *("-master.raftHashicorp", "-master.electionTimeout=300ms", "-master.heartbeatInterval=100ms"),
         *("-master.volumeSizeLimitMB=256", "-volume.max=32", "-volume.minFreeSpace=0"),
         *("-s3", "-s3.config=s3.json", "-s3.ip.bind=127.0.0.1", "-s3.port.iceberg=0"),
         *("-s3.localSocket=s3.sock", "-filer.localSocket=filer.sock"),

@@ -8,8 +8,8 @@ import typer
 from keras_kv_ckpt.checkpoint.base import Checkpoint
 from keras_kv_ckpt.checkpoint.directory import is_native, open_native
 from keras_kv_ckpt.errors import CheckpointError
+from keras_kv_ckpt.formats.foreign import listed_names
 from keras_kv_ckpt.formats.opening import open_checkpoint
-from keras_kv_ckpt.formats.writing import _table_names as listed_names
 
 
 def _hint(name: str, metavar: str, help: str) -> Any:

@@ -45,7 +45,7 @@ def verify(
     opening = partial(open_source, best=best, hints=hints_of(dim, key_dtype, value_dtype))
     folders = checkpoint_paths(path) if step is None and not best else []
     steps = list_steps(path) if step is None and not is_native(path) else []
-    targets = [(folder, None) for folder in folders] or [(path, each) for each in steps] or [(path, step)]
+    targets = [(folder, each) for folder in folders or [path] for each in steps or [step]]
     results: list[dict[str, Any]] = []
     whole: dict[str, int | None] = {}  # steps by path
     for target, number in reversed(targets):  # newest first, because an increment vouches for its chain

@@ -13,8 +13,8 @@ from keras_kv_ckpt.checkpoint.manifest import ID
 from keras_kv_ckpt.checkpoint.native import NativeCheckpoint
 from keras_kv_ckpt.checkpoint.storage import PathLike
 from keras_kv_ckpt.errors import CheckpointError, DamagedCheckpointError
+from keras_kv_ckpt.formats.foreign import listed_names
 from keras_kv_ckpt.formats.opening import open_checkpoint
-from keras_kv_ckpt.formats.writing import _table_names as listed_names
 from keras_kv_ckpt.publishing.layout import (
     EXTRA_FIELDS,
     MODEL,

@@ -1,11 +1,13 @@
 """Every use of a private name of Keras or TensorFlow. `tests/test_internals.py` pins what they do."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 import tensorflow as tf
 from keras.src.saving import saving_lib
+from keras.src.utils import io_utils, naming
 from tensorflow.python.eager import record
 
 
@@ -110,3 +112,80 @@ def build_from_one_replica(applies: Callable[[keras.Model], bool]) -> None:
         stock(model, iterator, data_batch)
 
     keras.Model._maybe_symbolic_build = build
+
+
+def sublayers(layer: keras.Layer) -> list[keras.Layer]:
+    return list(layer._flatten_layers(include_self=False, recursive=False))
+
+
+def own_variables(layer: keras.Layer) -> list[keras.Variable]:
+    """The layer's weights and seed states, without those of the layers inside it."""
+    seeds = [generator.state for generator in layer._seed_generators]
+    return [*layer._trainable_variables, *layer._non_trainable_variables, *seeds]
+
+
+def automatic_name(layer: keras.Layer) -> str:
+    """What Keras calls the first unnamed layer of this class. Later ones get `_1`, `_2` and so on."""
+    return str(naming.to_snake_case(type(layer).__name__))
+
+
+def print_message(message: str) -> None:
+    """Prints as Keras's callbacks do, which heeds `keras.config.disable_interactive_logging`."""
+    io_utils.print_msg(message)
+
+
+def is_better_higher(model: keras.Model, monitor: str) -> bool | None:
+    """What Keras's `mode="auto"` makes of a name in the logs, or `None` if it cannot tell."""
+    probe = keras.callbacks.EarlyStopping(monitor)
+    probe.set_model(model)
+    try:
+        probe._set_monitor_op()
+    except ValueError:
+        return None
+    return probe.monitor_op is keras.ops.greater
+
+
+def set_initial_epoch(model: keras.Model, epoch: int | None) -> None:
+    """Overrides `initial_epoch` from `on_train_begin`, and for every later `fit` until it is `None`."""
+    model._initial_epoch = epoch
+
+
+class EpochSource:
+    """The object from which `fit` draws `(first step, last step, iterator)` for each execution."""
+
+    def __init__(self, epoch_iterator: Any) -> None:
+        self._source = epoch_iterator
+        self.begin_epoch: Callable[[], Iterator[Any]] = epoch_iterator._enumerate_iterator
+        self.catch_end_of_data = epoch_iterator.catch_stop_iteration
+        self.steps_per_execution = int(epoch_iterator.steps_per_execution)
+
+    @property
+    def steps_per_epoch(self) -> int | None:
+        steps: int | None = self._source.num_batches
+        return steps
+
+    def redirect(self, begin_epoch: Callable[[], Iterator[Any]] | None) -> None:
+        """Makes `fit` call this function in place of `begin_epoch`, or (`None`) no longer."""
+        vars(self._source).pop("_enumerate_iterator", None)
+        if begin_epoch is not None:
+            self._source._enumerate_iterator = begin_epoch
+
+    def abandon_epoch(self) -> None:
+        """Stops the threads of a `PyDataset` whose epoch has begun and will not be run."""
+        self._source.reset()
+
+
+@contextlib.contextmanager
+def catching_epoch_source(model: keras.Model, receive: Callable[[EpochSource], None]) -> Iterator[None]:
+    """Hands over the `EpochSource` of the `fit` inside the block, before any callback runs."""
+
+    def build(iterator: Any) -> None:
+        del vars(model)["_maybe_symbolic_build"]
+        model._maybe_symbolic_build(iterator=iterator)
+        receive(EpochSource(iterator))
+
+    vars(model)["_maybe_symbolic_build"] = build
+    try:
+        yield
+    finally:
+        vars(model).pop("_maybe_symbolic_build", None)

@@ -46,15 +46,18 @@ def fetch_from_owners(workers: Workers, tables: Sequence[KvTable], ids: Sequence
 def send_to_owners(workers: Workers, gradients: Sequence[Gradient]) -> list[Gradient]:
     """The gradients of this worker's keys, summed over all workers."""
     parcels = []
-    for keys, sums, counts in gradients:
-        order, _, bounds = _route(keys, workers.count)
-        parcels += [_Parcel(part.take(order, 0), bounds) for part in (keys, sums, counts.astype(np.int32))]
+    for gradient in gradients:
+        order, _, bounds = _route(gradient.keys, workers.count)
+        routed = gradient.select(order)
+        parcels += [
+            _Parcel(part, bounds) for part in (routed.keys, routed.sums(), routed.counts.astype(np.int32))
+        ]
     received = [parcel.items for parcel in _deliver(workers, "gradients", parcels)]
     merged = []
     for keys, sums, counts in zip(received[::3], received[1::3], received[2::3], strict=True):
         distinct = Distinct.of(keys)
         totals = np.bincount(distinct.places, counts).astype(np.int64)
-        merged.append(Gradient.of(distinct._replace(counts=totals), sums))
+        merged.append(Gradient.of(distinct, sums)._replace(counts=totals))
     return merged
 
 

@@ -4,7 +4,6 @@ import secrets
 
 import numpy as np
 
-from keras_kv_ckpt.table.interrupts import uninterrupted
 from keras_kv_ckpt.table.kernels import index as kernels
 from keras_kv_ckpt.table.kernels.layout import CURSOR, SEED, SHIFT, SIZE
 from keras_kv_ckpt.table.memory import GrowingArray
@@ -31,11 +30,6 @@ class Index:
     def reserve(self, incoming: int) -> None:
         """Makes room for `incoming` more keys."""
         size = int(self._state[SIZE])
-        if size + incoming > _MAX_LOAD * len(self.cells) or self._state[CURSOR]:
-            with uninterrupted():
-                self._grow(size, incoming)
-
-    def _grow(self, size: int, incoming: int) -> None:
         while size + incoming > _MAX_LOAD * len(self.cells):
             if size == 0:
                 self._state[CURSOR] = 0

@@ -1,6 +1,7 @@
 """Arrays that start on a cache line, and grow without copying where the system allows."""
 
 import contextlib
+import ctypes
 import math
 import mmap
 import sys
@@ -9,9 +10,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from keras_kv_ckpt.table import parallel
+
 _ALIGNMENT = 64
 _MAP_FROM = 1 << 18
 _HUGE_PAGE = 2 << 20
+_MAX_AHEAD = 16 << 20
+_MADV_POPULATE_WRITE = 23
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> NDArray[Any]:
@@ -26,6 +31,7 @@ class GrowingArray:
     def __init__(self, row_shape: tuple[int, ...], dtype: DTypeLike) -> None:
         self.array: NDArray[Any] = np.zeros((0, *row_shape), dtype)
         self._mapping: mmap.mmap | None = None
+        self._touched = 0
 
     def reserve(self, rows: int) -> None:
         shape, dtype = (rows, *self.array.shape[1:]), self.array.dtype
@@ -37,6 +43,17 @@ class GrowingArray:
             grown[: len(self.array)] = self.array
             grown[len(self.array) :] = 0
             self.array = grown
+
+    def touch_ahead(self, start: int, stop: int) -> None:
+        """A page's first touch costs more than filling it with rows, on a virtual machine many times more."""
+        if self._mapping is None:
+            return
+        stride, address = self.array.strides[0], self.array.__array_interface__["data"][0]
+        first = max(start * stride, self._touched) // mmap.PAGESIZE * mmap.PAGESIZE
+        last = min(stop * stride, first + _MAX_AHEAD, len(self._mapping))
+        if last - first >= _MAP_FROM // 4:
+            self._touched = last
+            parallel.in_background(lambda: _populate(address + first, last - first))
 
     def _map(self, shape: tuple[int, ...], size: int) -> None:
         dtype, huge = self.array.dtype, size >= 2 * _HUGE_PAGE
@@ -69,3 +86,11 @@ class GrowingArray:
 
 def _view(mapping: mmap.mmap, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
     return np.frombuffer(mapping, dtype, math.prod(shape)).reshape(shape)
+
+
+def _populate(address: int, size: int) -> None:
+    """Changes no byte, so it is harmless if the mapping has moved. `mmap.madvise` would hold the GIL."""
+    madvise = ctypes.CDLL(None).madvise
+    for offset in range(0, size, _HUGE_PAGE):
+        length = min(_HUGE_PAGE, size - offset)
+        madvise(ctypes.c_void_p(address + offset), ctypes.c_size_t(length), _MADV_POPULATE_WRITE)

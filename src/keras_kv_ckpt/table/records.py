@@ -13,7 +13,7 @@ class Records:
         self._dim = dim
         self._arrays = [GrowingArray((META_WIDTH,), np.int64)]
         self._arrays += [self._new_column(used=i <= slots) for i in range(1 + MAX_SLOTS)]
-        self._capacity = 0
+        self._capacity = self._prepared = 0
         self._publish()
 
     def reserve(self, rows: int) -> None:
@@ -28,6 +28,13 @@ class Records:
             self._capacity = capacity
         finally:
             self._publish()
+
+    def prepare(self, used: int, expected: int) -> None:
+        """Has another thread touch the memory that the next rows will need."""
+        if expected > max(used, self._prepared):
+            self._prepared = expected
+            for array in self._arrays:
+                array.touch_ahead(used, expected)
 
     def arrange_slots(self, sources: list[int | None]) -> None:
         """Makes slot `i` the former slot `sources[i]`, or zeros for `None`, and drops the others."""

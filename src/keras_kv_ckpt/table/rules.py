@@ -5,16 +5,15 @@ Arguments and slots have Keras's names, and `iterations` counts the updates befo
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
 from keras_kv_ckpt.table.kernels import update as kernels
 
 
-@dataclass
-class Step:
+class Step(NamedTuple):
     """What one update does to each row that has a gradient.
 
     Attributes:

@@ -2,11 +2,14 @@
 
 from collections import deque
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
+from keras_kv_ckpt.table import parallel
 from keras_kv_ckpt.table.index import Index
 from keras_kv_ckpt.table.initial import column_factors
+from keras_kv_ckpt.table.interrupts import uninterrupted
 from keras_kv_ckpt.table.kernels import index as index_kernels
 from keras_kv_ckpt.table.kernels import records as kernels
 from keras_kv_ckpt.table.kernels.layout import (
@@ -32,6 +35,14 @@ _MIN_REMOVALS = 1 << 16
 _ENTRY_COST = 24  # the overhead of an array, in keys
 
 
+class Found(NamedTuple):
+    """The row of each key, and how many of them are `ABSENT`."""
+
+    rows: Ints
+    absent: int
+    version: object
+
+
 class Store:
     """Not thread-safe: the table holds its lock around every use, and around every view of `meta`.
 
@@ -51,6 +62,7 @@ class Store:
         self.slots: dict[str, float] = {}
         self.removals: deque[tuple[int, Keys]] = deque()
         self._removals_size = 0
+        self._version = object()
         self.set_slots(slots or {}, keep=False)
 
     def __len__(self) -> int:
@@ -80,30 +92,59 @@ class Store:
             self.oldest_mark = int(self.state[EPOCH])  # every record has changed
         self.slots = dict(slots)
 
-    def find(self, keys: Keys, mask_zero: bool = False) -> tuple[Ints, int]:
-        """The row of each key, and how many are `ABSENT`."""
+    def find(self, keys: Keys, mask_zero: bool = False) -> Found:
         rows = np.empty(len(keys), np.int64)
-        meta = self.records.columns[0]
-        return rows, index_kernels.find(self.index.cells, self.state, meta, keys, mask_zero, rows)
+
+        def find(start: int, stop: int) -> int:
+            cells, meta = self.index.cells, self.records.columns[0]
+            return index_kernels.find(cells, self.state, meta, keys[start:stop], mask_zero, rows[start:stop])
+
+        return Found(rows, sum(parallel.in_ranges(find, len(keys), 16)), self._version)
+
+    def gather(self, keys: Keys, rows: Ints, places: Ints, out: Floats) -> None:
+        """Copies the values of `keys[places]`, which are at `rows[places]` or initial, to `out`."""
+
+        def gather(start: int, stop: int) -> None:
+            values, part = self.records.columns[1], slice(start, stop)
+            kernels.gather(values, keys, rows, self.pool, self.factors, places[part], out[part])
+
+        parallel.in_ranges(gather, len(places), self.dim)
 
     def reserve(self, incoming: int) -> None:
         if len(self) + incoming > MAX_RECORDS:
             raise MemoryError(
                 f"A table holds at most {MAX_RECORDS:,} rows per worker. Set `max_rows`, or add workers."
             )
+        self._version = object()
         self.index.reserve(incoming)
         self.records.reserve(len(self) + incoming)
 
-    def open_rows(self, keys: Keys) -> Ints:
-        """The rows of `keys`, ready to be changed. Absent keys get a fresh record."""
-        rows, absent = self.find(keys)
+    def open_rows(self, keys: Keys, found: Found | None = None) -> Ints:
+        """The rows of `keys`, ready to be changed. Absent keys get a fresh record.
+
+        `found` saves the search, if it is of these keys and no key has come or gone since.
+        """
+        rows, absent, _ = found if found is not None and found.version is self._version else self.find(keys)
         if absent:
-            self.reserve(absent)
-            columns, undo = self.records.columns, self.undo.columns
-            initial = self.pool, self.factors, self._initial_slots
-            kernels.insert(self.index.cells, self.state, columns, undo, keys, rows, *initial)
+            with uninterrupted():
+                self._insert(keys, rows, absent)
         self._touch(rows)
         return rows
+
+    def _insert(self, keys: Keys, rows: Ints, absent: int) -> None:
+        self.reserve(absent)
+        fresh = np.empty(absent, np.int64)
+        size = kernels.insert(
+            self.index.cells, self.state, self.records.columns, self.undo.columns, keys, rows, fresh
+        )
+
+        def initialize(start: int, stop: int) -> None:
+            kernels.initialize(
+                self.records.columns, fresh[start:stop], self.pool, self.factors, self._initial_slots
+            )
+
+        parallel.in_ranges(initialize, size, self.dim * (4 + len(self.slots)))
+        self.records.prepare(int(self.state[HIGH]), len(self) + 2 * size)
 
     def _touch(self, rows: Ints) -> None:
         if self.state[SNAPSHOT_HIGH]:
@@ -138,22 +179,24 @@ class Store:
         )
 
     def counts(self, keys: Keys) -> Ints:
-        rows, _ = self.find(keys)
+        rows = self.find(keys).rows
         counts = np.zeros(len(keys), np.int64)
         counts[rows >= 0] = self.meta[rows[rows >= 0], COUNT]
         return counts
 
     def remove_keys(self, keys: Keys) -> int:
-        rows, _ = self.find(keys)
+        rows = self.find(keys).rows
         return self.remove_rows(rows[rows >= 0])
 
     def remove_rows(self, rows: Ints) -> int:
         if not len(rows):
             return 0
         before, keys = len(self), self.meta[rows, KEY]
-        self._touch(rows)
-        kernels.free(self.index.cells, self.state, self.records.columns[0], rows)
-        self._log_removal(keys)
+        self._version = object()
+        with uninterrupted():
+            self._touch(rows)
+            kernels.free(self.index.cells, self.state, self.records.columns[0], rows)
+            self._log_removal(keys)
         return before - len(self)
 
     def _log_removal(self, keys: Keys) -> None:

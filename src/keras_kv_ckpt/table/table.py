@@ -2,13 +2,14 @@
 
 import math
 import numbers
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from keras_kv_ckpt.errors import whole_number
-from keras_kv_ckpt.table import eviction, rules
+from keras_kv_ckpt.table import eviction, parallel, rules
 from keras_kv_ckpt.table.gradient import Distinct, Gradient
 from keras_kv_ckpt.table.kernels import records, update
 from keras_kv_ckpt.table.kernels.layout import COUNT, KEY, UPDATED
@@ -16,7 +17,9 @@ from keras_kv_ckpt.table.keys import as_keys
 from keras_kv_ckpt.table.memory import aligned_empty
 from keras_kv_ckpt.table.rows import MAX_DIM, Floats, Ints, Keys, Mask, Rows
 from keras_kv_ckpt.table.state import TableState
-from keras_kv_ckpt.table.store import Store
+from keras_kv_ckpt.table.store import Found, Store
+
+Result = TypeVar("Result")
 
 _BLOCK_VALUES = 256  # per array that a row rule works on at a time
 _ADD = rules.sgd(learning_rate=-1.0)
@@ -56,8 +59,7 @@ class KvTable(TableState):
         super().__init__(np.zeros((1, dim), np.float32), mask_zero, max_rows)
         if pool is not None:
             self.pool = pool
-        self._block = aligned_empty((5, max(_BLOCK_VALUES // dim, 1), dim))
-        self._block.fill(0)
+        self._last_batch: tuple[Distinct, Found] | None = None
 
     def __len__(self) -> int:
         return len(self._stores["rows"])
@@ -87,7 +89,7 @@ class KvTable(TableState):
         flat, shape = self._flatten(keys)
         with self._lock:
             self.check_usable()
-            return (self._stores["rows"].find(flat)[0] >= 0).reshape(shape)
+            return (self._stores["rows"].find(flat).rows >= 0).reshape(shape)
 
     def counts(self, keys: ArrayLike) -> Ints:
         """How often each key has occurred in training, whether or not it has a row yet."""
@@ -99,7 +101,7 @@ class KvTable(TableState):
     def lookup(self, keys: ArrayLike) -> Floats:
         """The row of each key, or its initial row if it has none. Changes nothing."""
         flat, shape = self._flatten(keys)
-        return self.gather(flat).reshape(*shape, self.dim)
+        return self._gather(flat, np.arange(len(flat)))[0].reshape(*shape, self.dim)
 
     def upsert(self, keys: ArrayLike, values: ArrayLike) -> None:
         """Sets rows, which count as just updated. Keys that had a row keep their slots and counts."""
@@ -129,37 +131,44 @@ class KvTable(TableState):
             eviction.evict(self._stores["waiting"], updated_before, None)
             return eviction.evict(self._stores["rows"], updated_before, self.min_norm)
 
-    def gather(self, keys: Keys) -> Floats:
-        """`lookup` for a contiguous vector of int64."""
-        out = aligned_empty((len(keys), self.dim))
-        with self._lock:
-            self.check_usable()
-            store = self._stores["rows"]
-            rows, _ = store.find(keys, self.mask_zero)
-            records.gather(store.records.columns[1], rows, keys, store.pool, store.factors, out)
+    def gather(self, ids: Keys) -> Floats:
+        """`lookup` for a batch, as a contiguous vector of int64. Its update reuses the searching."""
+        distinct = Distinct.of(ids)
+        out, found = self._gather(distinct.keys, distinct.places)
+        self._last_batch = distinct, found
         return out
 
-    def gather_sums(self, keys: Keys, bags: Ints, size: int) -> Floats:
-        """`size` sums of rows: that of `keys[i]` goes to sum `bags[i]`."""
-        if len(bags) != len(keys) or (len(bags) and not 0 <= bags.min() <= bags.max() < size):
-            raise ValueError(f"Each of the {len(keys)} ids must belong to one of the {size} lists")
-        out = aligned_empty((size + 1, self.dim))
-        out.fill(0)
+    def gather_sums(self, ids: Keys, bags: Ints, size: int) -> Floats:
+        """`size` sums of rows: that of `ids[i]` goes to sum `bags[i]`."""
+        if len(bags) != len(ids) or (len(bags) and not 0 <= bags.min() <= bags.max() < size):
+            raise ValueError(f"Each of the {len(ids)} ids must belong to one of the {size} lists")
+        distinct, sums = Distinct.of(ids), aligned_empty((size, self.dim))
+        rows, found = self._gather(distinct.keys, np.arange(len(distinct.keys)))
+        self._last_batch = distinct, found
+        sums.fill(0)
+        records.add_to_bags(rows, distinct.places, bags, sums)
+        return sums
+
+    def _gather(self, keys: Keys, places: Ints) -> tuple[Floats, Found]:
+        out = aligned_empty((len(places), self.dim))
         with self._lock:
             self.check_usable()
             store = self._stores["rows"]
-            rows, _ = store.find(keys, self.mask_zero)
-            values = store.records.columns[1]
-            records.gather_sums(values, rows, keys, store.pool, store.factors, bags, out[size:], out)
-            del values
-        return out[:size]
+            found = store.find(keys, self.mask_zero)
+            store.gather(keys, found.rows, places, out)
+        return out, found
 
-    def gradient(self, keys: Keys, rows: Floats, sources: Ints | None = None) -> Gradient:
-        """Sums the gradient `rows[i]`, or `rows[sources[i]]`, of each `keys[i]`."""
-        if rows.shape[1:] != (self.dim,) or len(rows if sources is None else sources) != len(keys):
-            raise ValueError(f"Expected a gradient of shape {(len(keys), self.dim)}. Received: {rows.shape}")
-        gradient = Gradient.of(Distinct.of(keys), rows, sources)
-        if self.mask_zero:
+    def gradient(self, ids: Keys, rows: Floats, sources: Ints | None = None) -> Gradient:
+        """Groups by key the gradient `rows[i]`, or `rows[sources[i]]`, of each `ids[i]`."""
+        if rows.shape[1:] != (self.dim,) or len(rows if sources is None else sources) != len(ids):
+            raise ValueError(f"Expected a gradient of shape {(len(ids), self.dim)}. Received: {rows.shape}")
+        if sources is not None and len(sources) and not 0 <= sources.min() <= sources.max() < len(rows):
+            raise ValueError(f"A gradient refers to rows beyond the {len(rows)} that it has")
+        last = self._last_batch
+        gradient = Gradient.of(
+            last[0] if last and last[0].describes(ids) else Distinct.of(ids), rows, sources
+        )
+        if self.mask_zero and not gradient.keys.all():
             return gradient.select(gradient.keys != 0)
         return gradient
 
@@ -189,19 +198,30 @@ class KvTable(TableState):
             store, self._stores["pending"] = self._stores["pending"], self._new_store("pending")
             pending = store.read(store.live_rows(), self.clock)
         assert pending.counts is not None
-        return Gradient(pending.keys, pending.values, pending.counts)
+        return Gradient.summed(pending.keys, pending.counts, pending.values)
 
     def _run(self, store: Store, gradient: Gradient, step: rules.Step) -> None:
-        rows = store.open_rows(gradient.keys)
-        scratch = self._block, self._block.reshape(5, -1)
-        rule = step.rule, step.packed(), step.order
-        update.apply_rule(
-            store.records.columns, rows, gradient.sums, gradient.counts, self.clock, *rule, *scratch
-        )
+        last = self._last_batch
+        rows = store.open_rows(gradient.keys, last[1] if last and last[0].keys is gradient.keys else None)
+        rule = self.clock, step.rule, step.packed(), step.order
+
+        def run(start: int, stop: int) -> None:
+            part, block = slice(start, stop), aligned_empty((5, max(_BLOCK_VALUES // self.dim, 1), self.dim))
+            block.fill(0)
+            sums = (
+                gradient.counts[part],
+                gradient.starts[part],
+                gradient.stops[part],
+                gradient.order,
+                gradient.rows,
+            )
+            update.apply_rule(store.records.columns, rows[part], *sums, *rule, block, block.reshape(5, -1))
+
+        parallel.in_ranges(run, len(rows), self.dim * (3 + len(store.slots)))
 
     def _admit(self, gradient: Gradient) -> Gradient:
         """Counts the keys that have no row, and leaves out those that must wait on."""
-        rows, absent = self._stores["rows"].find(gradient.keys)
+        rows, absent, _ = self._stores["rows"].find(gradient.keys)
         if not absent:
             return gradient
         waiting, admitted = self._stores["waiting"], rows >= 0
@@ -217,3 +237,14 @@ class KvTable(TableState):
     def _flatten(self, ids: ArrayLike) -> tuple[Keys, tuple[int, ...]]:
         keys = as_keys(ids, self.mask_zero)
         return np.require(keys.reshape(-1), np.int64, "CWA"), keys.shape
+
+
+def each_table(
+    function: Callable[[int], Result], tables: Sequence[KvTable], sizes: Sequence[int]
+) -> list[Result]:
+    """`function(i)` for each table, which has `sizes[i]` ids: tables side by side, unless one dominates."""
+    if len(tables) == 1:
+        return [function(0)]
+    costs = [parallel.cost(size, table.dim) for table, size in zip(tables, sizes, strict=True)]
+    worth_sharing = max(costs) * parallel.threads() <= 1.3 * sum(costs)
+    return parallel.each(function, range(len(tables)), sum(costs) if worth_sharing else 0)

@@ -9,6 +9,7 @@ import tensorflow as tf
 from keras_kv_ckpt import internals
 from keras_kv_ckpt.distribute.strategy import workers_of
 from keras_kv_ckpt.errors import whole_number
+from keras_kv_ckpt.table import parallel
 from keras_kv_ckpt.table.initial import pool_rows
 from keras_kv_ckpt.table.rows import MAX_DIM, Floats
 from keras_kv_ckpt.table.table import KvTable
@@ -97,6 +98,7 @@ class KvEmbedding(internals.WatchedLayer):
         if self.optimizer is not None:
             row_rules.rule_of(self.optimizer)
 
+        parallel.set_threads(tf.config.threading.get_intra_op_parallelism_threads())
         workers = workers_of(tf.distribute.get_strategy())
         self.max_rows = (
             None if max_rows is None else whole_number("max_rows", max_rows, minimum=workers.count)

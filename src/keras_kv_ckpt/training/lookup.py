@@ -16,12 +16,7 @@ def rows_of(anchor: KvVariable, keys: tf.Tensor) -> tf.Tensor:
     if (served := serving.lookup()) is not None:
         return served(anchor, keys)
     dim = anchor.table.dim
-    if anchor.workers.count > 1:
-        rows = waves.fetch(anchor, keys)
-    else:
-        rows = _read(
-            anchor, lambda table, keys: table.gather(keys.reshape(-1)).reshape(*keys.shape, dim), keys
-        )
+    rows = waves.fetch(anchor, keys)
     rows.set_shape(keys.shape.concatenate([dim]))
     return _with_gradient(anchor, rows, keys, lambda upstream: tf.reshape(upstream, [-1, dim]))
 
@@ -32,16 +27,12 @@ def can_sum_in_table(anchor: KvVariable) -> bool:
 
 def sums_of(anchor: KvVariable, keys: tf.Tensor, bags: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
     """`unsorted_segment_sum(rows_of(keys), bags, size)`, without a tensor of all the rows."""
-    sums = _read(
-        anchor, lambda table, keys, bags, size: table.gather_sums(keys, bags, int(size)), keys, bags, size
+    table: KvTable = weakref.proxy(anchor.table)
+    (sums,) = host.read(
+        lambda keys, bags, size: [table.gather_sums(keys, bags, int(size))], [keys, bags, size], [tf.float32]
     )
     sums.set_shape([None, anchor.table.dim])
     return _with_gradient(anchor, sums, keys, lambda upstream: tf.gather(upstream, bags))
-
-
-def _read(anchor: KvVariable, method: Callable[..., Any], *inputs: tf.Tensor) -> tf.Tensor:
-    table: KvTable = weakref.proxy(anchor.table)
-    return host.read(lambda *arrays: [method(table, *arrays)], inputs, [tf.float32])[0]
 
 
 def _with_gradient(

@@ -10,9 +10,9 @@ import numpy as np
 
 from keras_kv_ckpt import internals
 from keras_kv_ckpt.distribute import sharding
-from keras_kv_ckpt.table.gradient import Gradient
 from keras_kv_ckpt.table.interrupts import uninterrupted
 from keras_kv_ckpt.table.rows import Floats, Ints, Keys
+from keras_kv_ckpt.table.table import each_table
 from keras_kv_ckpt.training import row_rules
 from keras_kv_ckpt.training.variable import KvVariable
 
@@ -69,9 +69,8 @@ class RowUpdate:
         tables = [anchor.table for anchor in anchors]
         for anchor in anchors:
             anchor.claim_slots(optimizer, step.slots, has_trained=batches > 0)
-        gradients: list[Gradient] = [
-            table.gradient(*part) for table, part in zip(tables, slices, strict=True)
-        ]
+        sizes = [len(part.keys) for part in slices]
+        gradients = each_table(lambda i: tables[i].gradient(*slices[i]), tables, sizes)
         if workers.count > 1:
             gradients = sharding.send_to_owners(workers, gradients)
         if self._batches > 1:
@@ -83,16 +82,20 @@ class RowUpdate:
 
         scales, total = [self._scale] * len(tables), 0.0
         if self._clipnorm or self._global_clipnorm:
-            shares = workers.gather([gradient.squared_norm() for gradient in gradients])
+            shares = workers.gather(each_table(lambda i: gradients[i].squared_norm(), tables, sizes))
             squares = np.sum(shares, axis=0) * self._scale**2
             total = math.sqrt(squares.sum())
             if self._global_clipnorm:
                 squares[:] = squares.sum() + dense_squares
-            limit = self._clipnorm or self._global_clipnorm
-            scales = (self._scale * limit / np.maximum(np.sqrt(squares), limit)).tolist()
+            longest = self._clipnorm or self._global_clipnorm
+            scales = (self._scale * longest / np.maximum(np.sqrt(squares), longest)).tolist()
 
-        step.limit = self._clipvalue or math.inf
-        for table, gradient, scale, decays in zip(tables, gradients, scales, self._decays, strict=True):
-            step.scale, step.decay = scale, weight_decay * arguments["learning_rate"] * decays
-            table.apply(gradient, step)
+        limit, decay = self._clipvalue or math.inf, weight_decay * arguments["learning_rate"]
+
+        def apply(i: int) -> None:
+            tables[i].apply(
+                gradients[i], step._replace(scale=scales[i], limit=limit, decay=decay * self._decays[i])
+            )
+
+        each_table(apply, tables, sizes)
         return total

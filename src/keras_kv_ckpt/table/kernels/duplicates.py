@@ -1,45 +1,72 @@
 """Grouping a batch: by key, to sum gradients, and by owner."""
 
+import numpy as np
+
 from keras_kv_ckpt.table.kernels.compiling import Array, helper, kernel
 from keras_kv_ckpt.table.kernels.index import bucket_of, tag_of
-from keras_kv_ckpt.table.kernels.intrinsics import AHEAD, add_row, prefetch
+from keras_kv_ckpt.table.kernels.intrinsics import AHEAD, add_row, copy_row, pick, prefetch
 from keras_kv_ckpt.table.keys import owner_of_bucket
 
 _owner_of_bucket = helper(owner_of_bucket)
 
 
 @kernel
-def find_distinct(keys: Array, seed: int, seen: Array, distinct: Array, counts: Array, places: Array) -> int:
-    """Lists keys by first occurrence, so that `distinct[places] == keys`. Returns how many there are.
+def find_distinct(ids: Array, seed: int, seen: Array, keys: Array, counts: Array, places: Array) -> int:
+    """Lists keys by first occurrence, so that `keys[places] == ids`. Returns how many there are.
 
-    `seen` is zeros, a power of two long and longer than `keys`.
+    `seen` is zeros, a power of two long. Whether an id is new cannot be predicted, so no branch asks.
     """
-    n, mask, size = len(keys), len(seen) - 1, 0
+    n, mask, size = len(ids), len(seen) - 1, 0
     for i in range(n):
-        places[i] = tag_of(keys[i], seed) & mask
+        places[i], counts[i] = tag_of(ids[i], seed) & mask, 0
     for i in range(n):
-        if i + AHEAD < n:
-            prefetch(seen, places[i + AHEAD])
-        at = places[i]
-        while seen[at] != 0 and distinct[seen[at] - 1] != keys[i]:
+        prefetch(seen, places[min(i + AHEAD, n - 1)])
+        at, key = places[i], ids[i]
+        keys[size] = key  # so that an empty cell, too, leads to the key
+        place = pick(seen[at] == 0, size, seen[at] - 1)
+        while keys[place] != key:
             at = (at + 1) & mask
-        if seen[at] == 0:
-            distinct[size], counts[size] = keys[i], 0
-            size += 1
-            seen[at] = size
-        places[i] = seen[at] - 1
-        counts[places[i]] += 1
+            place = pick(seen[at] == 0, size, seen[at] - 1)
+        seen[at], places[i] = place + 1, place
+        counts[place] += 1
+        size += place == size
     return size
 
 
 @kernel
-def sum_rows(places: Array, gradients: Array, sources: Array, sums: Array) -> None:
-    """Adds `gradients[sources[i]]` to `sums[places[i]]`. Empty `sources` stand for 0, 1, 2..."""
-    n = len(places)
-    for i in range(n):
-        if i + AHEAD < n:
-            prefetch(sums, places[i + AHEAD])
-        add_row(sums, places[i], gradients, sources[i] if len(sources) else i)
+def describes(keys: Array, places: Array, ids: Array) -> bool:
+    differences = 0
+    for i in range(len(ids)):
+        differences |= keys[np.uint64(places[i])] ^ ids[i]
+    return differences == 0
+
+
+@kernel
+def group(places: Array, counts: Array, starts: Array, stops: Array, order: Array) -> None:
+    """A stable counting sort of the ids by their place."""
+    total = 0
+    for place in range(len(counts)):
+        starts[place] = stops[place] = total
+        total += counts[place]
+    for i in range(len(places)):
+        order[stops[places[i]]] = i
+        stops[places[i]] += 1
+
+
+@helper
+def write_sum(out: Array, at: int, rows: Array, order: Array, start: int, stop: int) -> None:
+    last = len(order) - 1
+    prefetch(rows, order[min(start + AHEAD, last)])
+    copy_row(out, at, rows, order[start])
+    for i in range(start + 1, stop):
+        prefetch(rows, order[min(i + AHEAD, last)])
+        add_row(out, at, rows, order[i])
+
+
+@kernel
+def sum_rows(starts: Array, stops: Array, order: Array, rows: Array, sums: Array) -> None:
+    for i in range(len(sums)):
+        write_sum(sums, i, rows, order, starts[i], stops[i])
 
 
 @kernel

@@ -12,7 +12,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-AHEAD = 16
+AHEAD = 32
 """How many rows ahead to prefetch: about as many misses as a core keeps in flight."""
 
 _LANES = 16  # float32 values in a cache line
@@ -79,6 +79,18 @@ def _row_operation(add: bool) -> Callable[..., Any]:
     return define
 
 
+def _pick(typing: Any, condition: Any, first: Any, second: Any) -> Any:
+    """`first if condition else second`, without a branch."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        chosen = builder.select(*args)
+        chosen.set_metadata("unpredictable", builder.module.add_metadata([]))
+        return chosen
+
+    return types.int64(types.boolean, types.int64, types.int64), emit
+
+
+pick = intrinsic(_pick)
 prefetch = intrinsic(_prefetch)
 copy_row = intrinsic(_row_operation(add=False))
 """`target[target_row] = source[source_row]`, for contiguous float32 matrices of one width."""

@@ -60,25 +60,22 @@ def touch_row(state: Array, columns: Columns, undo: Columns, row: int) -> None:
 
 @kernel
 def touch(state: Array, columns: Columns, undo: Columns, rows: Array) -> None:
-    for row in rows:
-        touch_row(state, columns, undo, row)
+    n = len(rows)
+    for i in range(n):
+        prefetch(columns[0], rows[min(i + AHEAD, n - 1)])
+        touch_row(state, columns, undo, rows[i])
 
 
 @kernel
 def insert(
-    cells: Array,
-    state: Array,
-    columns: Columns,
-    undo: Columns,
-    keys: Array,
-    rows: Array,
-    pool: Array,
-    factors: Array,
-    initial_slots: Array,
-) -> None:
-    """Gives each `ABSENT` key a fresh record, which inherits nothing from an earlier one."""
+    cells: Array, state: Array, columns: Columns, undo: Columns, keys: Array, rows: Array, fresh: Array
+) -> int:
+    """Gives each `ABSENT` key a record. Lists them in `fresh`, to `initialize`, and returns how many."""
+    size = 0
     meta = columns[0]
     for i in range(len(keys)):
+        if i + AHEAD < len(keys):
+            prefetch(cells, home_of(tag_of(keys[i + AHEAD], state[SEED]), state))
         if rows[i] != ABSENT:
             continue
         tag = tag_of(keys[i], state[SEED])
@@ -94,11 +91,20 @@ def insert(
             cells[at] = tag << 32 | row + 1
             touch_row(state, columns, undo, row)
             meta[row, KEY], meta[row, COUNT] = keys[i], 0
-            write_initial_row(columns[1], row, keys[i], pool, factors)
-            copy_row(columns[2], row, initial_slots, 0)
-            copy_row(columns[3], row, initial_slots, 1)
-            copy_row(columns[4], row, initial_slots, 2)
+            fresh[size] = row
+            size += 1
         rows[i] = (cells[at] & LOW_HALF) - 1
+    return size
+
+
+@kernel
+def initialize(columns: Columns, rows: Array, pool: Array, factors: Array, initial_slots: Array) -> None:
+    """Sets every value and slot, so that a reused record inherits nothing."""
+    for row in rows:
+        write_initial_row(columns[1], row, columns[0][row, KEY], pool, factors)
+        copy_row(columns[2], row, initial_slots, 0)
+        copy_row(columns[3], row, initial_slots, 1)
+        copy_row(columns[4], row, initial_slots, 2)
 
 
 @kernel
@@ -133,38 +139,26 @@ def write_meta(meta: Array, keys: Array, counts: Array, ages: Array, clock: int,
 
 
 @kernel
-def gather(values: Array, rows: Array, keys: Array, pool: Array, factors: Array, out: Array) -> None:
-    n = len(rows)
+def gather(
+    values: Array, keys: Array, rows: Array, pool: Array, factors: Array, places: Array, out: Array
+) -> None:
+    """Copies the row of `keys[places[i]]`, which is `rows[places[i]]`, to `out[i]`."""
+    n = len(places)
     for i in range(n):
-        if i + AHEAD < n:
-            prefetch(values, max(rows[i + AHEAD], 0))
-        if rows[i] >= 0:
-            copy_row(out, i, values, rows[i])
-        elif rows[i] == ABSENT:
-            write_initial_row(out, i, keys[i], pool, factors)
+        prefetch(values, max(rows[places[min(i + AHEAD, n - 1)]], 0))
+        row = rows[places[i]]
+        if row >= 0:
+            copy_row(out, i, values, row)
+        elif row == ABSENT:
+            write_initial_row(out, i, keys[places[i]], pool, factors)
         else:
             for j in range(out.shape[1]):
                 out[i, j] = 0
 
 
 @kernel
-def gather_sums(
-    values: Array,
-    rows: Array,
-    keys: Array,
-    pool: Array,
-    factors: Array,
-    bags: Array,
-    spare: Array,
-    out: Array,
-) -> None:
-    """Adds the row of `keys[i]` to `out[bags[i]]`. `spare` is room for one row."""
-    n = len(rows)
+def add_to_bags(rows: Array, places: Array, bags: Array, sums: Array) -> None:
+    n = len(places)
     for i in range(n):
-        if i + AHEAD < n:
-            prefetch(values, max(rows[i + AHEAD], 0))
-        if rows[i] >= 0:
-            add_row(out, bags[i], values, rows[i])
-        elif rows[i] == ABSENT:
-            write_initial_row(spare, 0, keys[i], pool, factors)
-            add_row(out, bags[i], spare, 0)
+        prefetch(rows, places[min(i + AHEAD, n - 1)])
+        add_row(sums, bags[i], rows, places[i])

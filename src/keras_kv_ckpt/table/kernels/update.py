@@ -7,6 +7,7 @@ copies them back. So every rule vectorises at every width. `table/rules.py` make
 import numpy as np
 
 from keras_kv_ckpt.table.kernels.compiling import Array, helper, kernel
+from keras_kv_ckpt.table.kernels.duplicates import write_sum
 from keras_kv_ckpt.table.kernels.intrinsics import AHEAD, copy_row, prefetch
 from keras_kv_ckpt.table.kernels.layout import COUNT, UPDATED, Columns
 
@@ -75,8 +76,11 @@ def _run_rule(rule: int, c: Array, n: int, g: Array, w: Array, x: Array, y: Arra
 def apply_rule(
     columns: Columns,
     rows: Array,
-    gradients: Array,
     counts: Array,
+    starts: Array,
+    stops: Array,
+    sources: Array,
+    gradients: Array,
     clock: int,
     rule: int,
     coefficients: Array,
@@ -84,7 +88,7 @@ def apply_rule(
     block: Array,
     flat: Array,
 ) -> None:
-    """Updates distinct, touched `rows`.
+    """Updates distinct, touched `rows`, by the parts of a `Gradient`.
 
     `coefficients` is the rule's, then the gradient's scale and limit, and the weight decay. `block` is
     `(5, rows, dim)` of scratch, `flat` the same memory as `(5, rows * dim)`, and `order` says which
@@ -100,14 +104,14 @@ def apply_rule(
         size = min(step, n - start)
         for at in range(size):
             i = start + at
-            ahead = rows[min(i + AHEAD, n - 1)]
+            ahead = rows[min(i + AHEAD // 2, n - 1)]
             prefetch(values, ahead)
             prefetch(columns[2], ahead)
             prefetch(columns[3], ahead)
             prefetch(columns[4], ahead)
             meta[rows[i], COUNT] += counts[i]
             meta[rows[i], UPDATED] = clock
-            copy_row(block_gradients, at, gradients, i)
+            write_sum(block_gradients, at, gradients, sources, starts[i], stops[i])
             copy_row(block_values, at, values, rows[i])
             if columns[2].shape[1]:
                 copy_row(first, at, columns[2], rows[i])

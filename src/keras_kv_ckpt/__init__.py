@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from keras_kv_ckpt.training.checkpointing.restoring import restore
     from keras_kv_ckpt.training.checkpointing.saving import save
     from keras_kv_ckpt.training.checkpointing.warm import warm_start
+    from keras_kv_ckpt.training.export.saved_model import export
     from keras_kv_ckpt.training.layer import KvEmbedding
     from keras_kv_ckpt.training.variable import KvVariable
 
@@ -31,6 +32,7 @@ _HOMES = {
     "PublishError": "publishing.server",
     "RedisClient": "publishing.client",
     "WorkerError": "distribute.workers",
+    "export": "training.export.saved_model",
     "list_checkpoints": "checkpoint.directory",
     "open_checkpoint": "formats.opening",
     "publish": "publishing.publisher",
@@ -49,6 +51,7 @@ __all__ = [
     "PublishError",
     "RedisClient",
     "WorkerError",
+    "export",
     "list_checkpoints",
     "open_checkpoint",
     "publish",

@@ -1,14 +1,17 @@
 """Every use of a private name of Keras or TensorFlow. `tests/test_internals.py` pins what they do."""
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 import tensorflow as tf
+from keras.src.backend.common import symbolic_scope
 from keras.src.saving import saving_lib
 from keras.src.utils import io_utils, naming
 from tensorflow.python.eager import record
+from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
 
 
 def all_layers(layer: keras.Layer) -> list[keras.Layer]:
@@ -189,3 +192,31 @@ def catching_epoch_source(model: keras.Model, receive: Callable[[EpochSource], N
         yield
     finally:
         vars(model).pop("_maybe_symbolic_build", None)
+
+
+Trackable = tf.__internal__.tracking.Trackable
+AutoTrackable = tf.__internal__.tracking.AutoTrackable
+_tracing = threading.Lock()
+
+
+def is_inferring_shapes() -> bool:
+    """Whether Keras is calling layers on placeholders, whose types it may have made up."""
+    return bool(symbolic_scope.in_symbolic_scope())
+
+
+@contextlib.contextmanager
+def tracing_afresh() -> Iterator[None]:
+    """Has the `tf.function`s that this thread calls neither use their cached graphs nor add to them."""
+    thread = threading.get_ident()
+
+    def call(function: Any, *args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() == thread and type(function) is Function:
+            function = function._clone(None)
+        return stock(function, *args, **kwargs)
+
+    with _tracing:
+        stock, Function.__call__ = Function.__call__, tf.autograph.experimental.do_not_convert(call)
+        try:
+            yield
+        finally:
+            Function.__call__ = stock

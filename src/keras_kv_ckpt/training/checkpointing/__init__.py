@@ -1,0 +1,1 @@
+"""Checkpoints of whole models: `save`, `restore`, `warm_start` and `KvCheckpoint`."""

@@ -1,0 +1,48 @@
+"""Lets a callback enclose `Model.fit`. Keras calls no hook when `fit` raises, and shows few arguments."""
+
+import inspect
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import keras
+
+fitted_without_checkpoints: weakref.WeakSet[keras.Model] = weakref.WeakSet()
+
+
+class EnclosingCallback(keras.callbacks.Callback):
+    def enclose(
+        self, model: keras.Model, callbacks: list[keras.callbacks.Callback], epochs: range
+    ) -> AbstractContextManager[None]:
+        """The block in which `fit` runs. On entering, it may change `callbacks`."""
+        raise NotImplementedError
+
+
+def fit(stock: Callable[..., Any], model: keras.Model, *args: Any, **kwargs: Any) -> Any:
+    """Stands in for `Model.fit`."""
+    call = inspect.signature(stock).bind(model, *args, **kwargs)
+    call.apply_defaults()
+    given = call.arguments["callbacks"]
+    is_container = isinstance(given, keras.callbacks.CallbackList)
+    callbacks = keras.tree.flatten((given.callbacks if is_container else given) or [])
+    enclosing = [callback for callback in callbacks if isinstance(callback, EnclosingCallback)]
+    if len(enclosing) > 1:
+        raise ValueError(
+            "A `fit` can resume from only one directory, so it takes only one `KvCheckpoint`. For a second "
+            "copy, call `kv.save`."
+        )
+    if not enclosing:
+        fitted_without_checkpoints.add(model)
+        return stock(model, *args, **kwargs)
+
+    epochs = range(call.arguments["initial_epoch"], call.arguments["epochs"])
+    with enclosing[0].enclose(model, callbacks, epochs):
+        if not is_container:
+            call.arguments["callbacks"] = callbacks
+            return stock(*call.args, **call.kwargs)
+        original, given.callbacks = given.callbacks, callbacks
+        try:
+            return stock(*call.args, **call.kwargs)
+        finally:
+            given.callbacks = original

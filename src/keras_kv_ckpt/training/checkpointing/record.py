@@ -1,0 +1,67 @@
+"""What a manifest's `training` field says: where training stands, and whose state the optimizer arrays are."""
+
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+
+from keras_kv_ckpt.checkpoint.native import NativeCheckpoint
+from keras_kv_ckpt.errors import CheckpointError
+
+Count = Annotated[int, Meta(ge=0)]
+
+
+class Progress(Struct):
+    """The place of a run.
+
+    Attributes:
+        run: Its label.
+        earlier_runs: The labels of the runs that it has followed.
+        fit: How many calls of `fit` on this directory came before it in its script.
+        epoch: The epoch under way, or the next, from 0.
+        batch: How many batches of that epoch are trained.
+        epoch_batches: The length of each of its finished epochs.
+        stopped_early: Whether `EarlyStopping` has ended it.
+        callbacks: The counters of Keras's own callbacks. Scores are text, because JSON has no infinity.
+    """
+
+    run: str | None = None
+    earlier_runs: tuple[str, ...] = ()
+    fit: Count = 0
+    epoch: Count = 0
+    batch: Count = 0
+    epoch_batches: tuple[Count, ...] = ()
+    stopped_early: bool = False
+    callbacks: dict[str, dict[str, int | str | None]] = {}
+
+
+class SavedOptimizer(Struct):
+    """Its class, and the names of the weights that it was built on, if it was."""
+
+    kind: str
+    weights: list[str] | None
+
+
+class SlotOwner(Struct):
+    """Whose the slots of a table are: which of the plain optimizers inside `optimizer`, with which rule."""
+
+    optimizer: str
+    part: Count
+    rule: str
+
+
+class Record(Struct):
+    progress: Progress | None = None
+    optimizers: dict[str, SavedOptimizer] = {}
+    slot_owners: dict[str, SlotOwner] = {}
+
+    @staticmethod
+    def of(checkpoint: NativeCheckpoint) -> "Record":
+        try:
+            return msgspec.convert(checkpoint.training, Record)
+        except msgspec.ValidationError as error:
+            raise CheckpointError(f"The `training` field of {checkpoint.path} is invalid: {error}") from error
+
+    def as_json(self) -> dict[str, Any]:
+        fields: dict[str, Any] = msgspec.to_builtins(self)
+        return fields

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from keras_kv_ckpt.publishing.publisher import publish
     from keras_kv_ckpt.publishing.server import PublishError
     from keras_kv_ckpt.table.table import KvTable
+    from keras_kv_ckpt.training.checkpointing.callback import KvCheckpoint
     from keras_kv_ckpt.training.checkpointing.restoring import restore
     from keras_kv_ckpt.training.checkpointing.saving import save
     from keras_kv_ckpt.training.checkpointing.warm import warm_start
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
 # Names load on first use, so that reading a checkpoint never waits for TensorFlow or numba.
 _HOMES = {
+    "KvCheckpoint": "training.checkpointing.callback",
     "KvEmbedding": "training.layer",
     "KvTable": "table.table",
     "KvVariable": "training.variable",
@@ -44,6 +46,7 @@ _HOMES = {
 
 __all__ = [
     "CheckpointError",
+    "KvCheckpoint",
     "KvEmbedding",
     "KvTable",
     "KvVariable",

@@ -10,6 +10,7 @@ import tensorflow as tf
 from keras import optimizers as opt
 
 import keras_kv_ckpt as kv
+from keras_kv_ckpt.table.snapshot import SectionSnapshot
 from tests.training.reference import state_of
 
 BATCH = 30  # splits evenly over 1, 2, 3 and 5 workers
@@ -134,18 +135,42 @@ def rough_edges(strategy, folder, late):
     return facts
 
 
-def checkpointed(strategy, folder, stop_at=None, how=signal.SIGKILL, victim=1, **options):
-    """Trains 4 epochs of 4 steps. `victim` sends itself a signal before step `stop_at`."""
+def checkpointed(strategy, folder, stop_at=None, how=signal.SIGKILL, in_save=False, steps=1, **options):
+    """Trains 4 epochs of 4 steps. The last worker signals itself after step `stop_at`, or in its save."""
     with strategy.scope():
         model = click_model()
-        model.compile(opt.Adam(0.05), "mse")
+        model.compile(opt.Adam(0.05), "mse", steps_per_execution=steps)
+    is_victim = stop_at and strategy.workers.index == strategy.workers.count - 1
 
     def stop(batch, logs):
-        if int(model.optimizer.iterations) == stop_at and strategy.workers.index == victim:
-            time.sleep(1)  # for the save under way
+        if int(model.optimizer.iterations) == stop_at:
+            while how == signal.SIGKILL and stop_at not in [
+                each.step for each in kv.list_checkpoints(folder)
+            ]:
+                time.sleep(0.05)
             os.kill(os.getpid(), how)
 
-    callbacks = [keras.callbacks.LambdaCallback(on_train_batch_begin=stop)] if stop_at else []
-    callbacks.append(kv.KvCheckpoint(folder, **{"save_freq": 1, "max_to_keep": 99} | options))
+    def read(section, *arguments, stock=SectionSnapshot.read, **keywords):
+        if model.get_layer("items").table.clock >= stop_at:
+            os.kill(os.getpid(), how)
+        return stock(section, *arguments, **keywords)
+
+    callbacks = [kv.KvCheckpoint(folder, **{"save_freq": 1, "max_to_keep": 99} | options)]
+    if is_victim and in_save:
+        SectionSnapshot.read = read
+    elif is_victim:
+        callbacks.append(keras.callbacks.LambdaCallback(on_train_batch_begin=stop))
     history = model.fit(clicks(), epochs=4, shuffle=False, callbacks=callbacks, verbose=0).history
     return outcome(model) | {"loss": history["loss"][-1]}
+
+
+def save_and_load(strategy, folder, source):
+    """Restores `source` and saves it again, then warm-starts from that with keys that change owners."""
+    with strategy.scope():
+        restored, started = click_model(), click_model()
+        for model in (restored, started):
+            model.compile(opt.Adam(0.05), "mse")
+    kv.restore(restored, source)
+    kv.save(restored, folder)
+    kv.warm_start(started, folder, key_map=lambda keys: keys + 1)
+    return {"restored": outcome(restored), "started": outcome(started)}

@@ -52,8 +52,9 @@ def test_uneven_batches_idle_workers_and_a_late_worker_all_finish(tmp_path):
 
 def test_the_stock_strategy_is_refused():
     printed = run_python("""
-        import tensorflow as tf, keras_kv_ckpt as kv
-        for make in (tf.distribute.MultiWorkerMirroredStrategy, tf.distribute.experimental.CentralStorageStrategy):
+        import keras_kv_ckpt as kv
+        from tensorflow import distribute
+        for make in (distribute.MultiWorkerMirroredStrategy, distribute.experimental.CentralStorageStrategy):
             with make().scope():
                 try:
                     kv.KvEmbedding(4)

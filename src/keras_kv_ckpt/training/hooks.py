@@ -11,7 +11,8 @@ import tensorflow as tf
 from keras_kv_ckpt import internals
 from keras_kv_ckpt.distribute.strategy import MultiWorkerStrategy
 from keras_kv_ckpt.distribute.workers import lost_worker
-from keras_kv_ckpt.training import host, optimizer_hook, stock_saving
+from keras_kv_ckpt.training import calls, host, optimizer_hook, stock_saving
+from keras_kv_ckpt.training.checkpointing import fit_hook
 from keras_kv_ckpt.training.variable import KvVariable
 
 _LARGE_TABLES = 64 << 20
@@ -21,9 +22,11 @@ _LARGE_TABLES = 64 << 20
 def install() -> None:
     _wrap(keras.Optimizer, "apply", optimizer_hook.apply)
     _wrap(keras.optimizers.LossScaleOptimizer, "apply", optimizer_hook.apply_with_loss_scale)
+    _wrap(keras.Model, "__call__", calls.record)
     _wrap(keras.Layer, "set_weights", _set_weights)
     _wrap(keras.Model, "get_state_tree", _refuse_state_tree)
     _wrap(keras.Model, "set_state_tree", _refuse_state_tree)
+    _wrap(keras.Model, "fit", fit_hook.fit)
     for name in ("fit", "evaluate", "predict", "train_on_batch", "test_on_batch", "predict_on_batch"):
         _wrap(keras.Model, name, _with_original_errors)
     _wrap(keras.Model, "make_train_function", functools.partial(_loop_in_python, "train_function"))

@@ -31,11 +31,12 @@ class KvVariable(internals.WatchedVariable):
     Attributes:
         table: This worker's rows.
         own_optimizer: The layer's `optimizer=`.
+        slot_owner: A weak reference to the optimizer whose slots the table has, if that is known.
     """
 
     def __init__(self, table: KvTable, workers: Workers, own_optimizer: keras.Optimizer | None) -> None:
         self.table, self.workers, self.own_optimizer = table, workers, own_optimizer
-        self._slot_owner: weakref.ref[keras.Optimizer] | None = None
+        self.slot_owner: weakref.ref[keras.Optimizer] | None = None
         self._former_owners: weakref.WeakSet[keras.Optimizer] = weakref.WeakSet()
         super().__init__("zeros", (1, table.dim), "float32", autocast=False, name="embeddings")
 
@@ -52,7 +53,7 @@ class KvVariable(internals.WatchedVariable):
 
         Slots without an owner have been loaded, and belong to an optimizer whose state was loaded too.
         """
-        owner = self._slot_owner and self._slot_owner()
+        owner = self.slot_owner and self.slot_owner()
         if owner is optimizer:
             return
         if slots and optimizer in self._former_owners:
@@ -63,12 +64,12 @@ class KvVariable(internals.WatchedVariable):
             )
         if owner is not None:
             self._former_owners.add(owner)
-        self.table.set_slots(slots, keep=self._slot_owner is None and has_trained)
-        self._slot_owner = weakref.ref(optimizer)
+        self.table.set_slots(slots, keep=self.slot_owner is None and has_trained)
+        self.slot_owner = weakref.ref(optimizer)
 
     def set_slot_owner(self, optimizer: keras.Optimizer | None) -> None:
         """Says whose the slots are that have just been loaded, if that is known."""
-        self._slot_owner = None if optimizer is None else weakref.ref(optimizer)
+        self.slot_owner = None if optimizer is None else weakref.ref(optimizer)
         self._former_owners.clear()
 
     def require_whole_table(self, route: str) -> None:

@@ -1,0 +1,52 @@
+import signal
+
+import pytest
+import tensorflow as tf
+
+import keras_kv_ckpt as kv
+from tests.distribute import jobs
+from tests.distribute.cluster import Cluster
+from tests.distribute.comparing import assert_same
+
+ALONE = tf.distribute.get_strategy()
+
+
+def steps(folder):
+    return [checkpoint.step for checkpoint in kv.list_checkpoints(folder)]
+
+
+def assert_the_others_say_why(cluster):
+    (*codes, victim), logs = cluster.wait()
+    assert victim == -signal.SIGKILL
+    for code, log in zip(codes, logs, strict=False):
+        assert code == 1, log[-3000:]
+        assert "WorkerError: Another worker has stopped" in log, log[-3000:]
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unbroken")
+    return folder, jobs.checkpointed(ALONE, folder)
+
+
+def test_a_run_on_3_2_5_and_1_workers_equals_an_unbroken_one(unbroken, tmp_path):
+    assert_the_others_say_why(Cluster(3, "checkpointed", folder=tmp_path, stop_at=3))
+    assert steps(tmp_path)[-1] == 3
+
+    assert_the_others_say_why(Cluster(2, "checkpointed", folder=tmp_path, stop_at=7, in_save=True))
+    assert 4 <= steps(tmp_path)[-1] < 7
+
+    codes, logs = Cluster(5, "checkpointed", folder=tmp_path, stop_at=9, how=signal.SIGTERM).wait()
+    assert codes == [-signal.SIGTERM] * 5, logs
+    assert 9 <= steps(tmp_path)[-1] < 16
+
+    assert {checkpoint.parent is None for checkpoint in kv.list_checkpoints(tmp_path)} == {True, False}
+    assert_same([jobs.checkpointed(ALONE, tmp_path)], unbroken[1])
+
+
+def test_save_restore_and_warm_start_give_each_worker_its_share(unbroken, tmp_path):
+    wanted = jobs.save_and_load(ALONE, tmp_path / "alone", unbroken[0])
+    results = Cluster(2, "save_and_load", folder=tmp_path / "workers", source=unbroken[0]).results()
+    for name in wanted:
+        assert_same([result[name] for result in results], wanted[name])
+    assert wanted["restored"]["tables"] == unbroken[1]["tables"]

@@ -83,7 +83,7 @@ def test_verify_names_a_missing_link(cli, run):
 def test_verify_another_systems_checksums(cli, run, tmp_path):
     cli("convert", "ckpt", "deeprec", "--to", "deeprec", "--step", 1)
     assert cli("verify", "deeprec").code == 0
-    [file] = (tmp_path / "deeprec").glob("*.data-*")
+    file = max((tmp_path / "deeprec").glob("*.data-*"), key=lambda each: each.stat().st_size)
     content = bytearray(file.read_bytes())
     content[len(content) // 2] ^= 1
     file.write_bytes(content)

@@ -35,8 +35,9 @@ def test_reshard(cli, run, tmp_path):
 @pytest.mark.parametrize("format", FORMATS)
 def test_every_command_on_every_format(cli, run, redis_url, format):
     first = run.checkpoints[0].path
-    assert cli("convert", first, "there", "--to", format, "--shards", 2).code == 0
-    assert cli("reshard", "there", "resharded", "--shards", 3).code == 0
+    shards = 1 if format.startswith("tfra") else 3  # TFRA splits its one shard as it loads
+    assert cli("convert", first, "there", "--to", format).code == 0
+    assert cli("reshard", "there", "resharded", "--shards", shards).code == 0
     assert cli("compact", "resharded", "compacted").code == 0
     assert cli("convert", "compacted", "back").code == 0
     assert format.startswith(cli("inspect", "compacted", "--json").json["format"])
@@ -76,6 +77,10 @@ def test_publish(cli, run, redis_url, monkeypatch):
     assert report["tables"]["users"] == {"full": False, "rows": 2, "removed": 1}
     with kv.RedisClient(redis_url, model="rank:é") as client:
         assert (client.version().id, run.seen_by(client)) == (report["version"], 3)
+    assert (
+        cli("publish", "ckpt", "--model", "rank:é", "--full", "--json").json["tables"]["users"]["rows"]
+        == USERS
+    )
     cli("publish", "ckpt", "--model", "rank:é", "--table", "users").fails(
         5, "'items'", "--overwrite", "--model"
     )

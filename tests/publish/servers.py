@@ -1,23 +1,19 @@
 """A real `redis-server` on a loopback port."""
 
 import contextlib
-import os
-import shutil
 import subprocess
 import time
 
 import pytest
 import redis
 
-from tests.servers import free_ports
+from tests.servers import free_ports, require_server
 
 
 @contextlib.contextmanager
 def running_redis(folder, *options):
     """Gives the port of a new server, which keeps nothing on disk."""
-    if shutil.which("redis-server") is None:
-        refuse = pytest.fail if os.environ.get("CI") or os.environ.get("KV_REQUIRE_SERVERS") else pytest.skip
-        refuse("needs Redis: apt-get install redis-server, or micromamba install -c conda-forge redis-server")
+    require_server("redis-server", package="redis-server")
     [port], log = free_ports(1), folder / "redis.log"
     command = ["redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", "", *options]
     with (

@@ -15,7 +15,7 @@ from tests.publish.servers import running_redis
 from tests.servers import free_ports
 
 
-def publish_until(count, checkpoint, url, admin):
+def publish_until(count, checkpoint, url, admin, full):
     """Publishes as a process would that dies after `count` commands. Returns whether it got to the end."""
     stream, sent = Server.stream, itertools.count()
 
@@ -31,7 +31,7 @@ def publish_until(count, checkpoint, url, admin):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Server, "stream", dying)
         try:
-            kv.publish(checkpoint, url)
+            kv.publish(checkpoint, url, full=full)
         except SystemExit:
             admin.delete("kv-ckpt:default:lease")  # as time would
             return False
@@ -39,16 +39,14 @@ def publish_until(count, checkpoint, url, admin):
 
 
 @pytest.mark.parametrize("then", ["same", "another"])
-@pytest.mark.parametrize("kind", ["full", "changes"])
-def test_death_after_any_command(run, tmp_path, redis_url, client, admin, kind, then):
+@pytest.mark.parametrize("full", [True, False])
+def test_death_after_any_command(run, redis_url, client, admin, full, then):
     first, second = run.save(), run.change(np.arange(-50, 800), np.arange(1000, 1300)).save()
     third = run.change([1, 1001], [2, -3]).save()
-    if kind == "full":
-        second = kv.write_checkpoint(second, tmp_path / "elsewhere")
     seen = []
     for count in itertools.count():
         kv.publish(first, redis_url)
-        if publish_until(count, second, redis_url, admin):
+        if publish_until(count, second, redis_url, admin, full):
             break
         seen.append(run.seen_by(client))
         following = second if then == "same" else third
@@ -176,10 +174,10 @@ def test_rows_that_are_not_finite_are_never_served(run, tmp_path, redis_url, adm
     assert admin.keys() == []
 
 
-def test_a_full_server_keeps_the_old_version(run, tmp_path, redis_url, client, admin):
+def test_a_full_server_keeps_the_old_version(run, redis_url, client, admin):
     kv.publish(run.save(), redis_url)
     run.tables["users"].upsert(np.arange(10**6, 10**6 + 200_000), np.ones((200_000, 4)))
-    larger = kv.write_checkpoint(run.change([1]).save(), tmp_path / "elsewhere")
+    larger = run.change([1]).save()
     admin.config_set("maxmemory", admin.info("memory")["used_memory"] + 3_000_000)
     try:
         with pytest.raises(kv.PublishError, match="Raise `maxmemory`"):

@@ -2,6 +2,7 @@
 
 import re
 import sys
+import traceback
 from collections.abc import Sequence
 from typing import Annotated
 
@@ -73,6 +74,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         except tuple(_CODES) as error:
             complain(_with_options(str(error) or type(error).__name__))
             return next(code for kind, code in _CODES.items() if isinstance(error, kind))
+        except Exception as error:  # Python's own exit code would read as "the tables differ"
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            complain(f"Unexpected {type(error).__name__} in {place.filename}:{place.lineno}: {error}")
+            return Code.FAILED
 
 
 def _with_options(message: str) -> str:

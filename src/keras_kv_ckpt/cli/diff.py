@@ -18,7 +18,7 @@ _KINDS = "added", "removed", "changed"
 def diff(
     old_path: Annotated[str, typer.Argument(metavar="OLD", help="A path or URL, in any format.")],
     new_path: Annotated[
-        str | None, typer.Argument(metavar="[NEW]", help="Likewise. With --old-step, it defaults to OLD.")
+        str | None, typer.Argument(metavar="NEW", help="Likewise. With --old-step, it defaults to OLD.")
     ] = None,
     old_step: Annotated[int | None, typer.Option(min=0, metavar="N", help="Use this step of OLD.")] = None,
     new_step: Annotated[int | None, typer.Option(min=0, metavar="N", help="Use this step of NEW.")] = None,

@@ -33,7 +33,7 @@ _MOST_SEEKS = 256  # beyond that, one pass over the table reads less
 def get(
     path: Source,
     table: Annotated[str, typer.Argument(metavar="TABLE", help="The table's name.")],
-    texts: Annotated[list[str], typer.Argument(metavar="ID...", help="Integers or strings.")],
+    texts: Annotated[list[str], typer.Argument(metavar="ID", help="Integers or strings.")],
     strings: Annotated[bool, typer.Option("--strings", help="Every id is a string, even 7 or -x.")] = False,
     slots: Annotated[bool, typer.Option("--slots", help="Show the optimizer's state too.")] = False,
     step: Step = None,

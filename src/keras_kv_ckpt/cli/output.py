@@ -10,7 +10,7 @@ from enum import IntEnum
 import msgspec
 import typer
 
-_PASSWORDS = (r"(?s)(?<=:)/+[^:/]*:(.+)@", r"(?s)(?<=://)([^:/]+)@", r"(?i)password=([^&]+)")
+_PASSWORDS = (r"(?s)(?<=:)/+[^:/]*:(.+)@", r"(?i)rediss?://([^:/]+)@", r"(?i)password=([^&]+)")
 _hidden: ContextVar[tuple[tuple[str, str], ...]] = ContextVar("hidden", default=())
 
 

@@ -38,6 +38,9 @@ def publish(
     tables: Tables = None,
     step: Step = None,
     best: Best = False,
+    full: Annotated[
+        bool, typer.Option("--full", help="Send every row, even if it is served already.")
+    ] = False,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Allow dropping a served table, or changing its dim.")
     ] = False,
@@ -48,8 +51,8 @@ def publish(
 ) -> None:
     """Make Redis serve a checkpoint's rows.
 
-    Readers switch to the new version in one step. Where it can, it sends only changes and removals. After
-    a failure, run it again.
+    Readers switch to the new version in one step. After the first time, it sends only changes and
+    removals. After a failure, run it again.
 
     \b
     Examples:
@@ -59,7 +62,14 @@ def publish(
     source = open_source(path, step, best, hints_of(dim, key_dtype, value_dtype))
     with progress_bar("Publishing", total_rows(source, tables)) as advance:
         result = publisher.publish(
-            source, url, model=model, prefix=prefix, tables=tables, overwrite=overwrite, progress=advance
+            source,
+            url,
+            model=model,
+            prefix=prefix,
+            tables=tables,
+            full=full,
+            overwrite=overwrite,
+            progress=advance,
         )
     if as_json:
         show_json({"source": source.path, "model": model} | asdict(result))

@@ -44,7 +44,7 @@ def verify(
     """
     opening = partial(open_source, best=best, hints=hints_of(dim, key_dtype, value_dtype))
     folders = checkpoint_paths(path) if step is None and not best else []
-    steps = list_steps(path) if step is None and not is_native(path) else []
+    steps: list[int | None] = [*list_steps(path)] if step is None and not is_native(path) else []
     targets = [(folder, each) for folder in folders or [path] for each in steps or [step]]
     results: list[dict[str, Any]] = []
     whole: dict[str, int | None] = {}  # steps by path

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from keras_kv_ckpt.publishing.layout import MODEL, POOL, PREFIX, VERSION, Namespace, Version
 from keras_kv_ckpt.publishing.server import PublishError, Server
-from keras_kv_ckpt.publishing.wire import block_rows, command
+from keras_kv_ckpt.publishing.wire import Reply, block_rows, command, decode_rows
 from keras_kv_ckpt.table.initial import initial_rows
 from keras_kv_ckpt.table.keys import as_keys
 from keras_kv_ckpt.table.rows import Floats
@@ -19,8 +19,6 @@ if TYPE_CHECKING:
 
 _ATTEMPTS = 50
 _IN_FLIGHT = 128  # enough for one round trip with dozens of tables
-
-Reply = list[bytes | None]
 
 
 class RedisClient:
@@ -143,11 +141,10 @@ class _Lookup:
 
     def receive(self, replies: Iterator[Reply]) -> None:
         if self.wants_pool:
-            self.pool = self._floats(self._next_values(replies))
+            _, self.pool = decode_rows(self._next_values(replies), self.table.dim)
         for block in self.blocks:
-            values = self._next_values(replies)
-            self.found[block] = np.fromiter(map(bool, values), bool, len(values))
-            self.rows[block][self.found[block]] = self._floats(values)
+            self.found[block], rows = decode_rows(self._next_values(replies), self.table.dim)
+            self.rows[block][self.found[block]] = rows
 
     def result(self) -> Floats:
         """Only once the version is known not to have changed: the pool might be another one's."""
@@ -170,9 +167,6 @@ class _Lookup:
             return _overlaid(overlays[0], base)[1:]
         self.is_whole &= self.is_merged
         return base[1:]
-
-    def _floats(self, values: Reply) -> Floats:
-        return np.frombuffer(b"".join(filter(None, values)), "<f4").reshape(-1, self.table.dim)
 
 
 def _overlaid(changes: Reply, base: Reply) -> Reply:

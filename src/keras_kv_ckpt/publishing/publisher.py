@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -26,6 +27,7 @@ from keras_kv_ckpt.publishing.layout import (
     Version,
 )
 from keras_kv_ckpt.publishing.lease import Lease
+from keras_kv_ckpt.publishing.served import ServedCheckpoint
 from keras_kv_ckpt.publishing.server import PublishError, Server
 from keras_kv_ckpt.publishing.wire import block_rows, command
 from keras_kv_ckpt.table.rows import Rows
@@ -59,6 +61,7 @@ def publish(
     model: str = MODEL,
     prefix: str = PREFIX,
     tables: Iterable[str] | None = None,
+    full: bool = False,
     overwrite: bool = False,
     progress: Callable[[int], object] | None = None,
 ) -> Published:
@@ -68,9 +71,8 @@ def publish(
     kv.publish("ckpt", "redis://localhost:6379", model="ranker")
     ```
 
-    Readers go from the old version to the new in one step, for all tables at once. If the checkpoint that is
-    served is still in the same directory, only changes and removals are sent. After any failure, call it
-    again, with this or another checkpoint.
+    Readers go from the old version to the new in one step, for all tables at once. After the first time, only
+    changes and removals are sent. After any failure, call it again, with this or another checkpoint.
 
     Args:
         checkpoint: A path, a URL, or a checkpoint from `open_checkpoint`, in any format.
@@ -78,6 +80,7 @@ def publish(
         model: The name under which readers find these tables.
         prefix: The beginning of every key that is written or removed.
         tables: The names of the tables to serve. By default, all.
+        full: Whether to send every row, even those that are served already.
         overwrite: Whether the new version may lack a table that is served, or give it another dim.
         progress: Called with numbers of rows, which add up to those of the tables.
 
@@ -95,7 +98,7 @@ def publish(
             publisher = _Publisher(source, lease, progress or (lambda rows: None))
             if not overwrite:
                 publisher.refuse_losses(names)
-            return publisher.publish(names)
+            return publisher.publish(names, full)
 
 
 class _Publisher:
@@ -103,32 +106,30 @@ class _Publisher:
         self.source, self.lease, self.progress = source, lease, progress
         self.id = source.id if isinstance(source, NativeCheckpoint) else None
         self.old = lease.names.served(lease.server)
-        self.old_tables = self.old.tables if self.old else {}
         self.sent: dict[str, Sent] = {}
         self.sizes: dict[str, int] = {}  # of each hash that the new version needs
         self.reported: dict[str, int] = {}
 
     def refuse_losses(self, names: list[str]) -> None:
         dims = {name: self.source.table(name).dim for name in names}
-        if lost := [name for name, table in self.old_tables.items() if dims.get(name) != table.dim]:
+        served = self.old.tables if self.old else {}
+        if lost := [name for name, table in served.items() if dims.get(name) != table.dim]:
             raise FileExistsError(
                 f"The model {self.lease.names.model!r} in {self.lease.server.name} serves the tables {lost}, "
                 "which the new version lacks or has with another dim. Choose another `model`, or pass "
                 "`overwrite=True`."
             )
 
-    def publish(self, names: list[str]) -> Published:
-        whole = self._settle(self.old) if self.old else set()
-        if (
-            self.old
-            and self.id
-            and self.old.checkpoint == self.id
-            and set(names) == whole == {*self.old_tables}
-        ):
-            self.progress(sum(table.rows for table in self.old_tables.values()))
-            return Published(self.old.id, self.old.step, {name: Sent(full=False) for name in names})
-        since = self._served_checkpoint()
-        tables = {name: self._send_table(name, since if name in whole else None) for name in names}
+    def publish(self, names: list[str], full: bool) -> Published:
+        old = self.old
+        whole = self._settle(old) if old and not full else set()
+        if old and self.id and old.checkpoint == self.id and set(names) == whole == set(old.tables):
+            self.progress(sum(table.rows for table in old.tables.values()))
+            return Published(old.id, old.step, {name: Sent(full=False) for name in names})
+        tables = {
+            name: (old and name in whole and self._send_changes(name, old)) or self._send_all(name)
+            for name in names
+        }
         version = Version(1, self.lease.version, self.source.step, self.id, tables)
         self.lease.switch(version, self.sizes)
         try:
@@ -150,31 +151,38 @@ class _Publisher:
                 whole.add(name)
         return whole
 
+    @cached_property
     def _served_checkpoint(self) -> NativeCheckpoint | None:
         """Only our checkpoints have an id. Another system's files may have been replaced since."""
         served = self.old and self.old.checkpoint
-        if served and ID.fullmatch(served) and isinstance(self.source, NativeCheckpoint):
-            with suppress(DamagedCheckpointError):
-                return (
-                    self.source
-                    if served == self.id
-                    else open_native((self.source.folder.parent / served).url)
-                )
+        if not (served and ID.fullmatch(served) and isinstance(self.source, NativeCheckpoint)):
+            return None
+        with suppress(DamagedCheckpointError):
+            return self.source if served == self.id else open_native((self.source.folder.parent / served).url)
         return None
 
-    def _send_table(self, name: str, since: NativeCheckpoint | None) -> ServedTable:
-        info, old = self.source.table(name), self.old_tables.get(name)
-        if since is not None and old is not None and old.dim == info.dim:
-            # The older checkpoint may be damaged or just pruned. Damage in the new one shows again below.
-            with suppress(DamagedCheckpointError):
-                changes = () if since is self.source else self.source.changes(name, since)
-                overlay = self._send(name, changes, Sent(full=False))
-                self.sizes[old.base] = old.rows + EXTRA_FIELDS
-                return ServedTable(info.rows, info.dim, info.mask_zero, old.base, overlay)
-        base = self._send(
-            name, (Changes(rows, rows.keys[:0]) for rows in self.source.read(name)), Sent(full=True)
-        )
-        return ServedTable(info.rows, info.dim, info.mask_zero, base)
+    def _send_all(self, name: str) -> ServedTable:
+        info = self.source.table(name)
+        chunks = (Changes(rows, rows.keys[:0]) for rows in self.source.read(name))
+        return ServedTable(info.rows, info.dim, info.mask_zero, self._send(name, chunks, Sent(full=True)))
+
+    def _send_changes(self, name: str, old: Version) -> ServedTable | None:
+        """Returns `None` if the whole table has to be sent."""
+        info, table = self.source.table(name), old.tables[name]
+        if info.dim != table.dim:
+            return None
+        # The older checkpoint may be damaged or just pruned. A fault of the new one shows again in full.
+        with suppress(CheckpointError):
+            since: Checkpoint | None = self._served_checkpoint
+            if since is None:
+                since = ServedCheckpoint(self.lease.server, self.lease.names, old)
+                if not since.resembles(self.source, name):
+                    return None
+            changes = () if since is self.source else self.source.changes(name, since)
+            overlay = self._send(name, changes, Sent(full=False))
+            self.sizes[table.base] = table.rows + EXTRA_FIELDS
+            return ServedTable(info.rows, info.dim, info.mask_zero, table.base, overlay)
+        return None
 
     def _send(self, name: str, chunks: Iterable[Changes], sent: Sent) -> str:
         """Fills a new hash, and returns its name."""

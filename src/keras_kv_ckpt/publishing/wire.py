@@ -1,13 +1,14 @@
-"""Encodes Redis commands. redis-py makes a Python object of each argument, which is too slow for rows."""
+"""Rows as Redis sends them. redis-py makes a Python object of each argument, which is too slow."""
 
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from keras_kv_ckpt.table.rows import Floats, Keys
+from keras_kv_ckpt.table.rows import Floats, Keys, Mask
 
 Word = str | bytes | int
+Reply = list[bytes | None]
 
 _BLOCK_ROWS, _BLOCK_BYTES = 2048, 1 << 20
 
@@ -27,6 +28,12 @@ def command(*words: Word, keys: Keys | None = None, values: Floats | None = None
         columns.append(np.ascontiguousarray(values, "<f4"))
     parts = [b"*%d\r\n" % (len(texts) + sum(map(len, columns))), *map(_bulk_string, texts)]
     return b"".join([*parts, _interleave(columns).data] if columns else parts)
+
+
+def decode_rows(values: Reply, dim: int) -> tuple[Mask, Floats]:
+    """Which of `values` are rows, as opposed to absent or empty, and those rows."""
+    found = np.fromiter(map(bool, values), bool, len(values))
+    return found, np.frombuffer(b"".join(filter(None, values)), "<f4").reshape(-1, dim)
 
 
 def _bulk_string(text: bytes) -> bytes:

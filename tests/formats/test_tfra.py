@@ -140,9 +140,12 @@ def test_slots_get_keras_names(tmp_path, table, suffixes, slots):
     assert_rows(load(tmp_path, "t", dim=4), range(9), **{slot: salt for salt, slot in enumerate(slots, 1)})
 
 
-def test_a_restriction_policy_is_no_table(tmp_path):
-    tfra_pair(tmp_path, "t-parameter", range(9))
-    tfra_pair(tmp_path, "status_t-parameter_timestamp", range(9), dim=1)
+@pytest.mark.parametrize(
+    ("table", "policy"), [("t-parameter", "t-parameter_timestamp"), ("t", "status_1_t_frequency")]
+)
+def test_a_restriction_policy_is_no_table(tmp_path, table, policy):
+    tfra_pair(tmp_path, table, range(9))
+    tfra_pair(tmp_path, policy, range(9), dim=1)
     checkpoint = kv.open_checkpoint(tmp_path, dim=4)
     assert {name: table.slots for name, table in checkpoint.tables.items()} == {"t": ()}
 

@@ -1,6 +1,6 @@
 """A `Checkpoint` over the tables that any of the readers has found."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 from keras_kv_ckpt.checkpoint.base import Checkpoint, Share, TableInfo
@@ -149,6 +149,14 @@ def saved_name(checkpoint: Checkpoint, name: str) -> str | None:
     if isinstance(checkpoint, ForeignCheckpoint):
         return checkpoint.tables.listed_name(name)
     return name if name in checkpoint.tables else None
+
+
+def listed_names(checkpoint: Checkpoint, tables: Iterable[str] | None) -> list[str]:
+    """The listed name of each of `tables`, once, or of all tables. Each must be there, and be readable."""
+    wanted = [tables] if isinstance(tables, str) else list(checkpoint.tables if tables is None else tables)
+    for name in wanted:
+        checkpoint.table(name)
+    return list(dict.fromkeys(saved_name(checkpoint, name) or name for name in wanted))
 
 
 def read_filled(

@@ -102,7 +102,8 @@ def save_at_prefix(folder: Folder, prefix: str) -> Save:
 
 def save_at_step(folder: Folder, step: int) -> Save:
     # Most often the name tells, and then no other index is read.
-    for prefix in sorted(prefixes(folder)[::-1], key=lambda prefix: number_of(prefix) != step):
+    candidates = sorted(prefixes(folder), key=lambda prefix: number_of(prefix) == step)
+    for prefix in reversed(candidates):
         if step_of(bundle := Bundle(folder, prefix)) == step:
             return Save(bundle)
     increments = folder / INCREMENTS

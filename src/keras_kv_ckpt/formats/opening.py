@@ -18,7 +18,7 @@ from keras_kv_ckpt.formats.note import read_dims
 from keras_kv_ckpt.formats.parquet import reader as parquet
 from keras_kv_ckpt.formats.staging import INCOMPLETE
 from keras_kv_ckpt.formats.tfra import reader as tfra
-from keras_kv_ckpt.formats.tfra.files import TABLE_FILE
+from keras_kv_ckpt.formats.tfra.files import TABLE_FILE, find_stems
 from keras_kv_ckpt.formats.tfra.names import spelling as tfra_spelling
 
 _TABLE_FOLDER = re.compile(rf"(?:.*-([0-9]{{1,18}})|.+){easyrec.FOLDER_SUFFIX}|{tfra.FOLDER_NAME.pattern}")
@@ -98,27 +98,34 @@ def _open_foreign(location: Location, step: int | None, hints: Hints) -> Foreign
 
 def _open_folder(folder: Folder, step: int | None, hints: Hints) -> ForeignCheckpoint:
     _complete(folder)
-    if saves.prefixes(folder):
-        return _open_save(
-            saves.newest_save(folder) if step is None else saves.save_at_step(folder, step), hints
-        )
+    # An `.index` file without data beside it may well be a vector index.
+    data = [match[1] for match in folder.matches(saves.BUNDLE_FILE) if match[2].startswith("data-")]
+    if saves.prefixes(folder) and data:
+        return _open_model_directory(folder, step, hints)
     if "variables" in folder.folders and "variables.index" in (variables := folder / "variables").files:
         return _open_save(saves.save_at_prefix(variables, "variables"), hints)
     if folder.matches(easyrec.PART_FILE):
         return _open_easyrec(folder, hints)
-    if folder.matches(TABLE_FILE):
+    if find_stems(folder):
         return _open_tfra_files(folder, hints)
-    if data := folder.matches(saves.BUNDLE_FILE):
-        raise DamagedCheckpointError(f"{folder.location / data[0][1]}.index is missing.")
+    if data:
+        raise DamagedCheckpointError(f"{folder.location / data[0]}.index is missing.")
     # Folders of tables that were copied without their bundles.
     steps = {match[0]: int(match[1] or match[2] or 0) for match in folder.folder_matches(_TABLE_FOLDER)}
-    if steps:
+    # An empty one, which some object stores go on listing, counts for nothing.
+    if steps := {name: number for name, number in steps.items() if (folder / name).files}:
         return _open_folder(
             folder / max(steps, key=lambda name: (steps[name] == step, steps[name])), step, hints
         )
     if files := parquet.find_files(folder):
         return parquet.open_files(folder.location, files)
+    if saves.prefixes(folder):
+        return _open_model_directory(folder, step, hints)
     raise _NothingHereError(folder.location)
+
+
+def _open_model_directory(folder: Folder, step: int | None, hints: Hints) -> ForeignCheckpoint:
+    return _open_save(saves.newest_save(folder) if step is None else saves.save_at_step(folder, step), hints)
 
 
 def _open_save(save: saves.Save, hints: Hints) -> ForeignCheckpoint:

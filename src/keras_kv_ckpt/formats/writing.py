@@ -14,7 +14,7 @@ from keras_kv_ckpt.formats.deeprec import writer as deeprec
 from keras_kv_ckpt.formats.easyrec import writer as easyrec
 from keras_kv_ckpt.formats.easyrec.reader import FOLDER_SUFFIX, PART_FILE
 from keras_kv_ckpt.formats.folder import Folder
-from keras_kv_ckpt.formats.foreign import saved_name
+from keras_kv_ckpt.formats.foreign import listed_names
 from keras_kv_ckpt.formats.job import Job
 from keras_kv_ckpt.formats.model_directory import BUNDLE_FILE, INCREMENTS, STATE_FILE
 from keras_kv_ckpt.formats.note import NOTE
@@ -25,7 +25,7 @@ from keras_kv_ckpt.formats.tfra import writer as tfra
 from keras_kv_ckpt.formats.tfra.files import SHARD, TABLE_FILE
 from keras_kv_ckpt.formats.tfra.reader import FOLDER_NAME
 from keras_kv_ckpt.table.keys import BUCKETS
-from keras_kv_ckpt.table.rows import Floats, Rows
+from keras_kv_ckpt.table.rows import Rows
 
 _WRITERS: dict[str, Callable[[Job], None]] = {
     "easyrec": easyrec.write,
@@ -79,7 +79,9 @@ def write_checkpoint(
     if format == "parquet":
         import_pyarrow()
     shards = None if shards is None else whole_number("shards", shards, maximum=BUCKETS)
-    names, location = _table_names(source, tables), locate(destination)
+    names, location = listed_names(source, tables), locate(destination)
+    if not names and format != FORMAT:
+        raise CheckpointError(f"{source.path} has no tables to write.")
     selection = _Selection(source, names, slots)
     job = Job(selection, location, shards, progress or (lambda rows: None))
     folder = Folder(location)
@@ -100,12 +102,12 @@ def write_checkpoint(
     for name in stages:
         staging.clear(location / name)
     if format == FORMAT:
-        # Our own checkpoints go as they are, so that their dense weights and training state go too.
         written = rewrite.write_checkpoint(
-            source if slots else selection,
+            source,
             location.url,
             num_shards=shards or 1,
             tables=names,
+            slots=slots,
             replace=True,
             progress=progress,
         )
@@ -138,16 +140,6 @@ class _Selection(Checkpoint):
 
     def read_waiting(self, name: str, share: Share) -> Iterator[Rows]:
         return self._source.read_waiting(name, share)
-
-    def pool(self, name: str) -> Floats | None:
-        return self._source.pool(name)
-
-
-def _table_names(source: Checkpoint, tables: Iterable[str] | None) -> list[str]:
-    wanted = list(source.tables) if tables is None else [tables] if isinstance(tables, str) else list(tables)
-    for name in wanted:
-        source.table(name)
-    return list(dict.fromkeys(saved_name(source, name) or name for name in wanted))
 
 
 def _fits_one_file(job: Job, folder: Folder) -> bool:

@@ -1,7 +1,7 @@
 """The `-keys` and `-values` files of TFRA's `FileSystemSaver`, which store neither dtypes nor the dim."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
@@ -80,8 +80,14 @@ def group_shards(stems: Sequence[str], where: str) -> dict[str, list[str]]:
     return {variable: [stem for _, stem in sorted(places.items())] for variable, places in found.items()}
 
 
+def find_stems(folder: Folder) -> list[str]:
+    """The shards that a file's name speaks of, and pairs of files under any other name."""
+    files = Counter(match[1] for match in folder.matches(TABLE_FILE))
+    return [stem for stem, count in files.items() if count == 2 or SHARD.fullmatch(stem)]
+
+
 def find_shards(folder: Folder) -> dict[str, list[str]]:
-    stems = sorted({match[1] for match in folder.matches(TABLE_FILE)})
+    stems = find_stems(folder)
     for stem, suffix in product(stems, ("-keys", "-values")):
         if stem + suffix not in folder.files:
             raise DamagedCheckpointError(f"{folder.location / (stem + suffix)} is missing.")

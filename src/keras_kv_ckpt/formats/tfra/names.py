@@ -11,7 +11,7 @@ PARAMETER = "-parameter"
 _ROLE = "|".join(slots.ROLES)
 _OF_OPTIMIZER = re.compile(rf"(?:.*_)?({slots.OPTIMIZER})(?:_\d+)?_({_ROLE})")
 _OF_LAYER = re.compile(r".*-shadow_(.+)")
-_OF_POLICY = re.compile(r"(?:.*_)?status(?:_\d+)?_(.+)_(?:timestamp|frequency)")
+_OF_POLICY = re.compile(r"((?:.*_)?status(?:_\d+)?_)?(.+)_(?:timestamp|frequency)")
 
 Slot = tuple[str, str, str]
 """Its optimizer (or `""` if the name does not say), its role, and its variable's flat name."""
@@ -32,7 +32,7 @@ def group_slots(variables: Mapping[str, str]) -> dict[str, list[Slot]]:
     """
     tables: dict[str, list[Slot]] = {}
     for variable in sorted(variables, key=len):
-        if (policy := _OF_POLICY.fullmatch(variable)) and policy[1] in variables:
+        if _is_of_policy(variable, variables):
             continue
         for table in _prefixes(variable):
             if table in tables and (found := _role(variables[table], variables[variable])):
@@ -41,6 +41,18 @@ def group_slots(variables: Mapping[str, str]) -> dict[str, list[Slot]]:
         else:
             tables[variable] = []
     return dict(sorted(tables.items()))
+
+
+def _is_of_policy(variable: str, variables: Mapping[str, str]) -> bool:
+    match = _OF_POLICY.fullmatch(variable)
+    if not match or match[2] not in variables:
+        return False
+    return bool(match[1]) or _is_within(variables[match[2]], variables[variable])
+
+
+def _is_within(table: str, variable: str) -> bool:
+    """Whether a longer name surely belongs to `table`. Flat, `user_v` could as well be another table."""
+    return table.endswith(PARAMETER) or variable.startswith(table + "/")
 
 
 def _prefixes(variable: str) -> Iterator[str]:
@@ -55,7 +67,6 @@ def _role(table: str, variable: str) -> tuple[str, str] | None:
         return match[1], match[2]
     if table.endswith(PARAMETER) and (match := _OF_LAYER.fullmatch(rest)):
         return "", match[1]
-    # With `short_file_name`. In a flat name, `user_v` could as well be a table, and so it stays one.
-    if rest in slots.ROLES and (table.endswith(PARAMETER) or variable.startswith(table + "/")):
+    if rest in slots.ROLES and _is_within(table, variable):  # from `short_file_name=True`
         return "", rest
     return None

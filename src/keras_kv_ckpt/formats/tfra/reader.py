@@ -43,7 +43,7 @@ def folder_of(bundle: Bundle) -> Folder | None:
         return None
     else:
         folder = beside / FOLDER if FOLDER in beside.folders else beside
-        if folder.matches(files.TABLE_FILE) and bundle.prefix != last_saved(beside):
+        if files.find_stems(folder) and bundle.prefix != last_saved(beside):
             raise CheckpointError(
                 f"Each save overwrites the tables in {folder}, so they may not be those of "
                 f"{bundle.prefix!r}, one of {prefixes(beside)}. Pass that folder to read them as they are."
@@ -113,10 +113,10 @@ class _Reader:
         parts: dict[str, list[ArrayPart]] = {}
         if self.folder and (stems := [stem for name in variables for stem in self.in_files.get(name, ())]):
             layout = files.settle_layout(self.folder, stems, *self._known_layout(variable))
-            for name in self.in_files.keys() & variables:
+            for name in filter(self.in_files.__contains__, variables):
                 parts[name] = [files.read_part(self.folder, stem, layout) for stem in self.in_files[name]]
         if bundle := self.bundle:
-            for name in self.in_bundle.keys() & variables:
+            for name in filter(self.in_bundle.__contains__, variables):
                 pairs = (
                     map(bundle.array, (f"{stem}-keys", f"{stem}-values")) for stem in self.in_bundle[name]
                 )

@@ -1,10 +1,11 @@
 """Writes tables as the files of TFRA's `FileSystemSaver`."""
 
+from keras_kv_ckpt.errors import CheckpointError
 from keras_kv_ckpt.formats.job import Job, write_pairs
 from keras_kv_ckpt.formats.note import write_dims
 from keras_kv_ckpt.formats.slots import to_keras_2_roles, to_tf1_roles
 from keras_kv_ckpt.formats.tfra.files import Shard
-from keras_kv_ckpt.formats.tfra.names import PARAMETER, flat, spelling
+from keras_kv_ckpt.formats.tfra.names import PARAMETER, flat, group_slots, spelling
 
 
 def write_for_layers(job: Job) -> None:
@@ -34,6 +35,11 @@ def _write(job: Job, variables: dict[str, tuple[str, dict[str, str]]]) -> None:
             "TFRA gets one shard, which it splits as it loads. If there were as many as it has tables, it "
             f"would trust our split, and lose keys. Received: shards={job.shards}"
         )
+    flat_names = [each for variable, slots in variables.values() for each in (variable, *slots.values())]
+    tables = group_slots({each: each for each in flat_names})
+    for name, (variable, _) in variables.items():
+        if variable not in tables or flat_names.count(variable) > 1:
+            raise CheckpointError(f"TFRA's files would take the table {name!r} for a slot of another.")
     for name, (variable, slots) in variables.items():
         files = {
             slot: (job.folder / f"{Shard(each)}-keys", job.folder / f"{Shard(each)}-values")

@@ -2,6 +2,9 @@ import os
 
 from hypothesis import HealthCheck, settings
 
+from tests.publish.servers import admin, redis_port, redis_url  # noqa: F401
+from tests.servers import s3_server, s3_url  # noqa: F401
+
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 settings.register_profile(

@@ -15,6 +15,13 @@ _PORTS = [f"-{part}.port{kind}" for part in ("s3", "master", "volume", "filer") 
 _KEY, _SECRET, _BUCKET = "test-key", "test-secret", "checkpoints"
 
 
+def require_server(program, package):
+    """Skips the test if `program` is missing or, under `KV_REQUIRE_SERVERS`, fails it."""
+    if shutil.which(program) is None:
+        refuse = pytest.fail if os.environ.get("KV_REQUIRE_SERVERS") else pytest.skip
+        refuse(f"needs `{program}`: micromamba install -c conda-forge {package}")
+
+
 def free_ports(count):
     with contextlib.ExitStack() as stack:
         sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
@@ -60,9 +67,7 @@ def _wait_until_writable(server, port, log):
 @pytest.fixture(scope="session")
 def s3_server(tmp_path_factory):
     """The server's endpoint."""
-    if shutil.which("weed") is None:
-        refuse = pytest.fail if os.environ.get("KV_REQUIRE_SERVERS") else pytest.skip
-        refuse("needs SeaweedFS: micromamba install -c conda-forge seaweedfs")
+    require_server("weed", package="seaweedfs")
     folder = tmp_path_factory.mktemp("seaweedfs")
     credentials = [{"accessKey": _KEY, "secretKey": _SECRET}]
     identity = {"name": "tests", "credentials": credentials, "actions": ["Admin", "Read", "Write", "List"]}

@@ -1,5 +1,7 @@
 """Small models and data, and the comparison of whole states."""
 
+from pathlib import Path
+
 import keras
 import numpy as np
 import tensorflow as tf
@@ -74,8 +76,6 @@ def steps_in(directory):
 
 
 def damage(checkpoint, pattern="table-*.bin"):
-    from pathlib import Path
-
     file = max(Path(checkpoint.path).glob(pattern))
     file.write_bytes(file.read_bytes()[:-5])
     return file

@@ -90,3 +90,9 @@ def untrained_twin(optimizer: keras.Optimizer, model: keras.Model) -> keras.Opti
     if optimizer.built:
         build(twin, weights_of(optimizer), model)
     return twin
+
+
+def learning_rates(parts: Inventory) -> list[keras.Variable]:
+    """Those that are variables, and so can be set by a callback."""
+    variables = (variable for optimizer in parts.optimizers.values() for variable in optimizer.variables)
+    return [variable for variable in variables if variable.name == "learning_rate"]

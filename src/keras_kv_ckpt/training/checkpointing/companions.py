@@ -1,0 +1,94 @@
+"""Keras's own callbacks that remember earlier epochs, and so must be resumed too."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import keras
+from keras.callbacks import Callback, EarlyStopping, ModelCheckpoint, ReduceLROnPlateau
+
+from keras_kv_ckpt.checkpoint.background import logger
+from keras_kv_ckpt.checkpoint.directory import list_checkpoints
+from keras_kv_ckpt.checkpoint.load import load_table
+from keras_kv_ckpt.checkpoint.native import NativeCheckpoint
+from keras_kv_ckpt.errors import CheckpointError
+from keras_kv_ckpt.table.table import KvTable
+from keras_kv_ckpt.training import stock_saving
+from keras_kv_ckpt.training.checkpointing.inventory import Inventory
+from keras_kv_ckpt.training.checkpointing.matching import Match
+from keras_kv_ckpt.training.checkpointing.record import Progress, Record
+
+_COUNTERS: dict[type[Callback], tuple[str, ...]] = {
+    EarlyStopping: ("wait", "best_epoch", "stopped_epoch"),
+    ReduceLROnPlateau: ("wait", "cooldown_counter"),
+    ModelCheckpoint: (),
+}
+STATEFUL = tuple(_COUNTERS)
+
+
+class Companions:
+    def __init__(self, callbacks: Sequence[Callback]) -> None:
+        self._callbacks = [callback for callback in callbacks if isinstance(callback, STATEFUL)]
+        self.stoppers = [callback for callback in callbacks if isinstance(callback, EarlyStopping)]
+
+    def note(self, progress: Progress) -> None:
+        progress.stopped_early = any(stopper.stopped_epoch > 0 for stopper in self.stoppers)
+        progress.callbacks = {
+            name: {counter: int(getattr(callback, counter)) for counter in counters}
+            | {"best": None if callback.best is None else repr(float(callback.best))}
+            for name, callback, counters in self._named()
+        }
+
+    def resume(self, progress: Progress, parts: Inventory, checkpoint: NativeCheckpoint) -> None:
+        for name, callback, counters in self._named():
+            if (saved := progress.callbacks.get(name)) and (best := saved.get("best")) is not None:
+                callback.best = float(best)
+                for counter in counters:
+                    setattr(callback, counter, int(saved.get(counter) or 0))
+        for stopper in self.stoppers:
+            if stopper.restore_best_weights and stopper.best is not None:
+                _recover_best_weights(stopper, progress, parts, checkpoint)
+
+    def _named(self) -> Iterator[tuple[str, Callback, tuple[str, ...]]]:
+        for kind, counters in _COUNTERS.items():
+            for number, callback in enumerate(each for each in self._callbacks if isinstance(each, kind)):
+                yield f"{kind.__name__} {number} {callback.monitor}", callback, counters
+
+
+def _recover_best_weights(
+    stopper: EarlyStopping, progress: Progress, parts: Inventory, newest: NativeCheckpoint
+) -> None:
+    """They were in memory only, but the checkpoint of that epoch has them too."""
+    wanted = (progress.run, progress.fit, stopper.best_epoch + 1, 0)
+    try:
+        for checkpoint in list_checkpoints(newest.directory):
+            its = Record.of(checkpoint).progress
+            if (
+                its
+                and (its.run, its.fit, its.epoch, its.batch) == wanted
+                and checkpoint.id not in newest.abandoned
+            ):
+                stopper.best_weights = _weights_in(checkpoint, parts)
+                return
+        cause = (
+            "Its checkpoint was not kept. Give `KvCheckpoint` the same `monitor`, or a larger `max_to_keep`."
+        )
+    except CheckpointError as error:
+        cause = str(error)
+    logger.warning(
+        "`EarlyStopping` starts afresh, without its best epoch, %d. %s", stopper.best_epoch + 1, cause
+    )
+    stopper.on_train_begin()
+
+
+def _weights_in(checkpoint: NativeCheckpoint, parts: Inventory) -> list[Any]:
+    """What `model.get_weights()` gave when the checkpoint was saved."""
+    match, dense = Match(parts, checkpoint, with_optimizers=False), checkpoint.dense()
+    values: dict[int, Any] = {id(variable): dense[name] for name, variable in match.variables.items()}
+    for name, layer in parts.layers.items():
+        layer.embeddings.require_whole_table("`restore_best_weights`")
+        table = KvTable(layer.table.dim)
+        load_table(table, checkpoint, match.tables[name], slots={}, sections=["rows"])
+        values[id(layer.embeddings)] = stock_saving.to_records(table)
+        values[id(layer.pool)] = layer.table.pool
+    model: keras.Layer = parts.model
+    return [values[id(weight)] for weight in model.weights]

@@ -1,0 +1,165 @@
+"""The beginning of a `fit`: finding a whole checkpoint, restoring it, and saying where training starts."""
+
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+
+import keras
+import tensorflow as tf
+from msgspec.structs import replace
+
+from keras_kv_ckpt import internals
+from keras_kv_ckpt.checkpoint.background import logger
+from keras_kv_ckpt.checkpoint.directory import open_native, resume_candidates
+from keras_kv_ckpt.checkpoint.native import NativeCheckpoint
+from keras_kv_ckpt.checkpoint.storage import PathLike
+from keras_kv_ckpt.distribute.workers import Workers
+from keras_kv_ckpt.errors import CheckpointError, DamagedCheckpointError
+from keras_kv_ckpt.training.checkpointing import restoring
+from keras_kv_ckpt.training.checkpointing.agreement import together
+from keras_kv_ckpt.training.checkpointing.batches import Batches
+from keras_kv_ckpt.training.checkpointing.decision import Verdict, decide, starting_point
+from keras_kv_ckpt.training.checkpointing.inventory import Inventory
+from keras_kv_ckpt.training.checkpointing.lineage import Tie, lineage_of
+from keras_kv_ckpt.training.checkpointing.matching import OptimizerMismatchError
+from keras_kv_ckpt.training.checkpointing.record import Progress, Record
+from keras_kv_ckpt.training.checkpointing.saving import tie_to
+
+Decide = Callable[..., Verdict]
+
+
+@dataclass
+class Start:
+    """Where a `fit` starts. `progress` is also the tie's, unless another run has followed this one."""
+
+    verdict: Verdict
+    tie: Tie
+    progress: Progress
+
+
+def start(
+    model: keras.Model,
+    batches: Batches,
+    directory: PathLike,
+    run: str | None,
+    epochs: range,
+    stops_early: bool,
+) -> Start:
+    parts, lineage = Inventory(model), lineage_of(model)
+    workers, tie = parts.workers, tie_to(parts, directory)
+    url, restored = tie.writer.directory, None
+    paths = workers.gather(together(workers, lambda: resume_candidates(url) if workers.is_chief else None))[0]
+    fit = lineage.fits.get(url, 0)
+    judge = partial(decide, run=run, epochs=epochs.stop, fit=fit, stops_early=stops_early)
+
+    if not paths:
+        if tie.writer.last is not None:  # the user has emptied the directory
+            del lineage.ties[url]
+            tie = tie_to(parts, directory)
+        verdict = Verdict.START
+    elif _is_live(parts, tie, run):
+        verdict = judge(tie.progress, is_live=True)
+        if verdict is Verdict.RESUME:
+            _build(model, batches)
+    else:
+        verdict, tie = _restore_newest_whole(model, batches, paths, judge)
+        restored = tie.writer.last
+    lineage.fits[url] = fit + 1
+
+    progress = tie.progress
+    if progress is None or verdict is Verdict.START:
+        progress = starting_point(progress, run, fit, epochs.start)
+    elif verdict is Verdict.RESUME and progress.epoch < epochs.start:
+        progress = replace(progress, epoch=epochs.start, batch=0)
+    if verdict is not Verdict.FOLLOWED:
+        tie.progress, tie.is_provisional = progress, False
+    if workers.is_chief and (restored is not None or verdict is not Verdict.START):
+        internals.print_message(_summary(restored, verdict, run, progress))
+    return Start(verdict, tie, progress)
+
+
+def _is_live(parts: Inventory, tie: Tie, run: str | None) -> bool:
+    """Whether the model in memory is the one to go on with. Raises if it may not be overwritten either."""
+    has_trained = lineage_of(parts.model).has_trained(parts)
+    if any(parts.workers.gather(any(table.fault for table in parts.tables.values()))):
+        return False
+    if tie.writer.last is None:
+        if has_trained:
+            raise CheckpointError(
+                f"{tie.writer.directory} has checkpoints, and restoring one would overwrite what this model has "
+                "learned elsewhere. Use a new directory to keep the model, or call `kv.restore(model, directory)` "
+                "first to give it up."
+            )
+        return False
+    is_past_run = tie.progress is not None and run in tie.progress.earlier_runs
+    return has_trained or is_past_run or not tie.is_provisional
+
+
+def _restore_newest_whole(
+    model: keras.Model, batches: Batches, paths: list[str], judge: Decide
+) -> tuple[Verdict, Tie]:
+    _build(model, batches)
+    parts = Inventory(model)
+    workers, causes = parts.workers, []
+    for path in paths:
+        try:
+            checkpoint = together(workers, partial(open_native, path))
+            try:
+                verdict = judge(Record.of(checkpoint).progress, path=checkpoint.path)
+            except CheckpointError:
+                together(workers, partial(_read_share, checkpoint, workers))  # a damaged one has no say
+                raise
+            return verdict, _restore(parts, checkpoint, verdict)
+        except DamagedCheckpointError as error:
+            causes.append(str(error))
+            if workers.is_chief:
+                logger.warning("Passing over the damaged checkpoint %s: %s", path, error)
+    raise DamagedCheckpointError(
+        f"No checkpoint to resume from is whole. Mend or remove them, or use a new directory. {' '.join(causes)}"
+    )
+
+
+def _read_share(checkpoint: NativeCheckpoint, workers: Workers) -> None:
+    checkpoint.dense()
+    for name in checkpoint.tables:
+        deque(checkpoint.read(name, workers.index, workers.count), maxlen=0)
+
+
+def _restore(parts: Inventory, checkpoint: NativeCheckpoint, verdict: Verdict) -> Tie:
+    try:
+        tie = restoring.load(parts, checkpoint, with_optimizers=True)
+    except OptimizerMismatchError:
+        if verdict is not Verdict.FOLLOWED:
+            raise
+        tie = restoring.load(parts, checkpoint, with_optimizers=False)
+    tie.is_provisional = verdict is Verdict.FOLLOWED
+    return tie
+
+
+def _build(model: keras.Model, batches: Batches) -> None:
+    """Makes the variables that the first step would make, without training."""
+    if not (batch := batches.peek()):
+        return
+    if not model.run_eagerly:
+        # Training reuses this trace.
+        tf.function(lambda: model.train_function(iter(batch)), autograph=False).get_concrete_function()
+    elif type(model).train_step is keras.Model.train_step or not model.built:
+        model.make_test_function()
+        with suppress(CheckpointError):  # from a table that is unusable until it has been restored
+            model.test_function(iter(batch))
+
+
+def _summary(restored: NativeCheckpoint | None, verdict: Verdict, run: str | None, progress: Progress) -> str:
+    subject = "The run" if run is None else f"The run {run!r}"
+    outcome = {
+        Verdict.START: "starts from it.",
+        Verdict.RESUME: f"resumes at epoch {progress.epoch + 1}, batch {progress.batch + 1}.",
+        Verdict.FINISHED: "has finished: nothing to train.",
+        Verdict.FOLLOWED: "has been followed by another: nothing to train.",
+    }[verdict]
+    if restored is None:
+        return f"{subject} {outcome}"
+    rows = sum(table.rows for table in restored.tables.values())
+    return f"Restored step {restored.step} ({rows:,} rows) from {restored.path}. {subject} {outcome}"

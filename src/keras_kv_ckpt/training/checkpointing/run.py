@@ -1,0 +1,233 @@
+"""One `fit` under `KvCheckpoint`: it counts the steps, and knows at each moment what a save would mean."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_kv_ckpt import internals
+from keras_kv_ckpt.checkpoint.background import logger
+from keras_kv_ckpt.distribute.workers import WorkerError
+from keras_kv_ckpt.errors import CheckpointError
+from keras_kv_ckpt.training.checkpointing import optimizers, restoring, resuming, variables
+from keras_kv_ckpt.training.checkpointing.batches import Batches, Execution
+from keras_kv_ckpt.training.checkpointing.companions import Companions
+from keras_kv_ckpt.training.checkpointing.decision import Verdict
+from keras_kv_ckpt.training.checkpointing.inventory import Inventory
+from keras_kv_ckpt.training.checkpointing.lineage import lineage_of
+from keras_kv_ckpt.training.checkpointing.options import Options
+from keras_kv_ckpt.training.checkpointing.saver import Saver
+from keras_kv_ckpt.training.checkpointing.scoring import Scoring
+from keras_kv_ckpt.training.checkpointing.watch import Watch
+
+
+class Run:
+    """Making one restores the model. Keras then calls `_epoch` for its steps, and `_step` for each."""
+
+    def __init__(
+        self,
+        model: keras.Model,
+        options: Options,
+        source: internals.EpochSource,
+        batches: Batches,
+        companions: Companions,
+        epochs: range,
+    ) -> None:
+        start = resuming.start(
+            model, batches, options.directory, options.run, epochs, bool(companions.stoppers)
+        )
+        parts, last = Inventory(model), start.tie.writer.last
+        self.workers = parts.workers
+        self._model, self._options, self._source, self._batches = model, options, source, batches
+        self._companions, self._verdict, self._tie, self._progress = (
+            companions,
+            start.verdict,
+            start.tie,
+            start.progress,
+        )
+        self._saver = Saver(model, options, start.tie)
+        self._watch = Watch(self.workers, start.tie.writer, options.interval)
+        self._scoring: Scoring | None = None
+        self._every_steps = options.every_steps
+        self._train_function = model.train_function
+        self._wrapper = self._step
+
+        self._count = self._first_count = lineage_of(model).step(parts)
+        self._saved_at = None if start.verdict is Verdict.START else self._place
+        if last is not None and last.step != self._count:  # it has trained on since
+            self._saved_at, self._tie.metrics = None, {}
+        self._is_overdue = self._epoch_is_whole = False
+        self._metrics: variables.Arrays | None = (
+            None  # those of training, while validation has its own in place
+        )
+        self._rates = [(rate, rate.numpy()) for rate in optimizers.learning_rates(parts)]
+
+        if last is not None and start.verdict in (Verdict.RESUME, Verdict.FINISHED):
+            companions.resume(self._progress, parts, last)
+        if start.verdict is Verdict.RESUME and options.skip_seen:
+            batches.pass_over(self._progress.epoch_batches)
+        trains = start.verdict in (Verdict.START, Verdict.RESUME)
+        internals.set_initial_epoch(model, self._progress.epoch if trains else epochs.stop)
+        source.redirect(self._epoch)
+
+    @property
+    def _place(self) -> tuple[int, int, int]:
+        return self._count, self._progress.epoch, self._progress.batch
+
+    def _epoch(self) -> Iterator[Execution]:
+        model, progress = self._model, self._progress
+        self._epoch_is_whole, self._metrics = False, None
+        if progress.batch:
+            # The epoch's beginning has just been run a second time: it reset the metrics, and a
+            # `LearningRateScheduler` changed the rate again.
+            restoring.load_metrics(Inventory(model), self._tie.metrics)
+            variables.assign(self._rates, self.workers)
+        for number, execution in enumerate(self._batches.epoch(progress.batch, self._options.skip_seen)):
+            if not number:
+                self._watch.signals.hold()  # not before: skipping may take long, and has nothing to save
+            if model.train_function is not self._wrapper:  # at first, and if a callback compiles again
+                self._train_function, model.train_function = model.train_function, self._wrapper
+            yield execution
+        self._epoch_is_whole = True
+
+    def _step(self, iterator: Iterator[Any]) -> Any:
+        size, before = self._source.steps_per_execution, self._count
+        try:
+            logs, steps = (self._train_function(iterator), 1) if size == 1 else self._counted(iterator, size)
+        except (StopIteration, tf.errors.OutOfRangeError):
+            self._epoch_is_whole = True
+            raise
+        self._count += steps
+        self._progress.batch += size
+        length = self._source.steps_per_epoch
+        self._epoch_is_whole = length is not None and self._progress.batch >= length
+        if self._scoring is None:
+            self._scores().check(logs or {})
+
+        signal, is_due = self._watch.look()
+        if self._every_steps is not None:
+            is_due = self._count // self._every_steps > before // self._every_steps
+        if signal:
+            self._save_and_deliver(signal)
+        elif is_due and self._epoch_is_whole:
+            self._is_overdue = True  # one checkpoint does for both this step and the epoch's score
+        elif is_due:
+            self._save(self._score(logs or {})[0])
+        return logs
+
+    def _counted(self, iterator: Iterator[Any], size: int) -> tuple[Any, int]:
+        """The last execution of an epoch may have fewer steps, and only the optimizer knows."""
+        optimizer = self._model.optimizer
+        if optimizer is None:
+            return self._train_function(iterator), size
+        before = optimizers.batches_of(optimizer)
+        logs = self._train_function(iterator)
+        return logs, min(optimizers.batches_of(optimizer) - before, size) or size
+
+    def after_training_steps(self) -> None:
+        """Before validation, and before any callback sees the epoch's end."""
+        if self._metrics is None:
+            self._metrics = variables.read(Inventory(self._model).metrics, self.workers)
+            if not self._epoch_is_whole:
+                self._save_if_moved()
+            elif self._is_overdue or self._options.save_freq == "epoch":
+                self._saver.evict(self._count)  # so that the score and the sizes are those of the checkpoint
+
+    def during_validation(self) -> None:
+        if signal := self._watch.look()[0]:
+            self._save_and_deliver(signal)
+
+    def complete_logs(self, logs: dict[str, Any]) -> None:
+        parts = Inventory(self._model)
+        if self._count == self._first_count and self._progress.batch:
+            self._add_training_metrics(parts, logs)
+        sizes = self.workers.gather(
+            {name: [len(table), table.nbytes] for name, table in parts.tables.items()}
+        )
+        for name in parts.tables:
+            logs[f"{name}_rows"], logs[f"{name}_bytes"] = map(
+                sum, zip(*(each[name] for each in sizes), strict=True)
+            )
+
+    def _add_training_metrics(self, parts: Inventory, logs: dict[str, Any]) -> None:
+        """Keras has none for an epoch whose steps were all trained before the restart."""
+        of_validation = variables.read(parts.metrics, self.workers)
+        restoring.load_metrics(parts, self._metrics or {})
+        for name, value in self._model.get_metrics_result().items():
+            logs[name] = value.numpy() if value.shape.rank else float(value)
+        restoring.load_metrics(parts, of_validation)
+
+    def end_epoch(self, logs: Mapping[str, Any]) -> None:
+        if not self._epoch_is_whole:
+            return
+        progress = self._progress
+        progress.epoch_batches += (progress.batch,)
+        progress.epoch, progress.batch = progress.epoch + 1, 0
+        score, is_best = self._score(logs)
+        signal, is_due = self._watch.look(now=True)
+        if is_best or is_due or signal or self._is_overdue or self._options.save_freq == "epoch":
+            self._save(score)
+        if signal:
+            self._save_and_deliver(signal)
+
+    def finish(self) -> None:
+        if self._verdict is Verdict.FOLLOWED:
+            return
+        self._save_if_moved()
+        if self._saver.weights_have_changed():
+            self._save(None)
+        self._saver.wait()
+        if self._options.save_best_only and self._scoring is not None and not self._scoring.has_seen_monitor:
+            logger.warning("No checkpoint is the best, because the logs had no %r.", self._options.monitor)
+
+    def close(self, error: BaseException | None) -> None:
+        """Leaves the model and the process as they were, however `fit` has ended."""
+        model = self._model
+        try:
+            if model.train_function is self._wrapper:
+                model.train_function = self._train_function
+            internals.set_initial_epoch(model, None)
+            lineage_of(model).note_step(Inventory(model), self._count)
+            if self.workers.count > 1:
+                if isinstance(error, WorkerError | tf.errors.OpError):
+                    self._tie.writer.abandon()
+            elif self._is_overdue:  # a callback or the validation has failed, and the step before is sound
+                with suppress(CheckpointError):
+                    self._save(None)
+        finally:
+            if error is not None and self._watch.signals.received:
+                logger.error("Training failed while a signal was waiting for a save: %r", error)
+            self._watch.signals.release()
+
+    def _scores(self) -> Scoring:
+        if self._scoring is None:
+            self._scoring = Scoring(self._options, self._model, self._tie.writer.last)
+        return self._scoring
+
+    def _score(self, logs: Mapping[str, Any]) -> tuple[float | None, bool]:
+        """The chief's score, and whether it is the best so far."""
+        score: float | None = self.workers.gather(self._scores().score(logs))[0]
+        return score, self._scores().is_new_best(score)
+
+    def _save(self, score: float | None) -> None:
+        self._is_overdue = False
+        self._companions.note(self._progress)
+        metrics = self._metrics
+        if metrics is None:
+            metrics = variables.read(Inventory(self._model).metrics, self.workers)
+        self._saver.save(self._count, self._scores().ranking, score, metrics)
+        self._saved_at, self._tie.metrics = self._place, metrics
+        self._watch.restart_timer()
+
+    def _save_if_moved(self) -> None:
+        if self._place != self._saved_at:
+            self._save(None)
+
+    def _save_and_deliver(self, signal: int) -> None:
+        self._save_if_moved()
+        self._saver.wait()
+        self._watch.signals.received = signal  # also on the workers that did not get it
+        self._watch.signals.release()
+        self._watch.signals.hold()  # its handler has let training go on

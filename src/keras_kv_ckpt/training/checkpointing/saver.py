@@ -1,0 +1,77 @@
+"""The saves of one `fit`."""
+
+import keras
+import numpy as np
+
+from keras_kv_ckpt import internals
+from keras_kv_ckpt.checkpoint.manifest import Ranking, checksum_of
+from keras_kv_ckpt.checkpoint.storage import bytes_of
+from keras_kv_ckpt.training.checkpointing import variables
+from keras_kv_ckpt.training.checkpointing.agreement import finish_save, together
+from keras_kv_ckpt.training.checkpointing.inventory import WEIGHTS, Inventory
+from keras_kv_ckpt.training.checkpointing.lineage import Tie, lineage_of
+from keras_kv_ckpt.training.checkpointing.options import Options
+from keras_kv_ckpt.training.checkpointing.saving import begin_save
+
+
+class Saver:
+    def __init__(self, model: keras.Model, options: Options, tie: Tie) -> None:
+        self._model, self._options, self._tie = model, options, tie
+        self._workers = Inventory(model).workers
+        self._evicted_at: int | None = None
+        self._marks: dict[str, tuple[int, int]] = {}
+
+    def evict(self, step: int) -> None:
+        if step != self._evicted_at:
+            self._evicted_at = step
+            tables = [
+                layer.table for layer in Inventory(self._model).layers.values() if layer.embeddings.trainable
+            ]
+            together(self._workers, lambda: [table.evict() for table in tables])
+
+    def save(
+        self, step: int, ranking: Ranking | None, score: float | None, metrics: variables.Arrays | None
+    ) -> None:
+        parts, options, tie = Inventory(self._model), self._options, self._tie
+        self.wait()
+        self.evict(step)
+        self._marks = {name: (table.mark(), len(table)) for name, table in parts.tables.items()}
+        lineage_of(self._model).ties[tie.writer.directory] = tie  # a callback may have restored meanwhile
+        begin_save(
+            parts,
+            tie,
+            step,
+            incremental=options.incremental,
+            metrics=metrics,
+            metadata=options.metadata,
+            ranking=ranking,
+            score=score,
+            max_to_keep=options.max_to_keep,
+            best_only=options.save_best_only,
+        )
+        if options.verbose and self._workers.is_chief:
+            internals.print_message(f"\nStep {step}: saving a checkpoint to {tie.writer.directory}")
+        if not options.background:
+            self.wait()
+
+    def wait(self) -> None:
+        finish_save(self._workers, self._tie.writer)
+
+    def weights_have_changed(self) -> bool:
+        """Since the last checkpoint, without a step: as by `restore_best_weights`, or `use_ema` at the end."""
+        self.wait()
+        parts, last = Inventory(self._model), self._tie.writer.last
+        saved = (
+            []
+            if last is None
+            else [a.checksum for name, a in last.manifest.dense.items() if name.startswith(WEIGHTS)]
+        )
+        arrays = variables.read(parts.weights, self._workers).values()
+        changed = self._workers.is_chief and saved != [
+            checksum_of(bytes_of(np.ascontiguousarray(a))) for a in arrays
+        ]
+        for name, table in parts.tables.items():
+            if name in self._marks:
+                mark, rows = self._marks[name]
+                changed = changed or table.changed_rows(mark) != 0 or len(table) != rows
+        return any(self._workers.gather(changed))

@@ -1,0 +1,65 @@
+"""Reading a checkpoint's score from the logs."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import keras
+
+from keras_kv_ckpt import internals
+from keras_kv_ckpt.checkpoint.manifest import Ranking
+from keras_kv_ckpt.checkpoint.native import NativeCheckpoint
+from keras_kv_ckpt.training.checkpointing.options import Options
+
+
+class Scoring:
+    """Make it once the model's metrics are built, because they tell what `mode="auto"` means.
+
+    Attributes:
+        has_seen_monitor: Whether any logs had it.
+    """
+
+    def __init__(self, options: Options, model: keras.Model, last: NativeCheckpoint | None) -> None:
+        self._options, self.has_seen_monitor = options, False
+        higher = (
+            options.mode == "max" if options.mode != "auto" else _is_better_higher(model, options.monitor)
+        )
+        self._is_ambiguous, self._sign = higher is None, -1 if higher else 1
+        mode: Literal["min", "max"] = "max" if higher else "min"
+        self.ranking = Ranking(options.monitor, mode, options.run)
+        self._best = last.best_score if last is not None and last.ranking == self.ranking else None
+
+    def check(self, logs: Mapping[str, Any]) -> None:
+        """Raises at the first step what would otherwise come out after an epoch and its validation."""
+        monitor = self._options.monitor
+        if self._is_ambiguous and (monitor in logs or monitor.removeprefix("val_") in logs):
+            raise ValueError(
+                f"It is not known whether a higher {monitor!r} is better. Pass `mode='max'` or 'min'."
+            )
+
+    def score(self, logs: Mapping[str, Any]) -> float | None:
+        """The monitored value, if there is one that can make a checkpoint the best."""
+        if (value := logs.get(self._options.monitor)) is None:
+            return None
+        self.check(logs)
+        self.has_seen_monitor, score = True, float(value)
+        return (
+            score
+            if math.isfinite(score) and self._beats(score, self._options.initial_value_threshold)
+            else None
+        )
+
+    def is_new_best(self, score: float | None) -> bool:
+        """Also remembers it."""
+        if score is None or not self._beats(score, self._best):
+            return False
+        self._best = score
+        return True
+
+    def _beats(self, score: float, other: float | None) -> bool:
+        return other is None or self._sign * score < self._sign * other
+
+
+def _is_better_higher(model: keras.Model, monitor: str) -> bool | None:
+    higher = internals.is_better_higher(model, monitor)
+    return False if higher is None and monitor.endswith("_loss") else higher

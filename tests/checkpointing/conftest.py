@@ -1,0 +1,1 @@
+from tests.servers import s3_server, s3_url  # noqa: F401

@@ -197,7 +197,7 @@ def test_a_slow_save_holds_one_step_while_training_goes_on(tmp_path, monkeypatch
     for step in range(20):
         train(table, range(step * 1500, step * 1500 + 1000), seed=step)
         table.remove(range(step, 20_000, 100))
-        turn.release(5)
+        turn.release()
         time.sleep(0.002)
     assert writer.busy
     threading.Timer(0.1, turn.release, [10_000]).start()

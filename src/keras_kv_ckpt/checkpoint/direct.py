@@ -16,12 +16,12 @@ SMALL_BYTES = 8 << 20  # the start of a file, and so all of a small one, is writ
 _STAGE_BYTES = 2 << 20
 
 
-_ALIGNMENT = 4096
+ALIGNMENT = 4096
 
 
-def _new_stage() -> NDArray[np.uint8]:
-    raw = np.empty(_STAGE_BYTES + _ALIGNMENT, np.uint8)
-    return raw[-raw.ctypes.data % _ALIGNMENT :][:_STAGE_BYTES]
+def aligned_bytes(size: int) -> NDArray[np.uint8]:
+    raw = np.empty(size + ALIGNMENT, np.uint8)
+    return raw[-raw.ctypes.data % ALIGNMENT :][:size]
 
 
 def _bypass_cache(file: io.FileIO, bypass: bool) -> bool:
@@ -39,32 +39,37 @@ def _bypass_cache(file: io.FileIO, bypass: bool) -> bool:
 
 
 class Appender:
-    """Writes a new file through an aligned buffer."""
+    """Writes a new file. Data that is not in whole, aligned pages goes through a buffer that is."""
 
     def __init__(self, file: io.FileIO) -> None:
-        self._file, self._stage = file, _new_stage()
+        self._file, self._stage = file, aligned_bytes(_STAGE_BYTES)
         self._staged = self._written = 0
         self._direct = False
 
     def write(self, data: bytes | memoryview) -> None:
         rest = np.frombuffer(data, np.uint8)  # numpy copies without the GIL
+        if not self._staged and rest.ctypes.data % ALIGNMENT == len(rest) % ALIGNMENT == 0:
+            return self._write_aligned(rest)
         while len(rest):
             part, rest = rest[: _STAGE_BYTES - self._staged], rest[_STAGE_BYTES - self._staged :]
             self._stage[self._staged : self._staged + len(part)] = part
-            self._staged += len(part)
-            if self._staged == _STAGE_BYTES:
-                self._drain()
-                if self._written == SMALL_BYTES:
-                    self._direct = _bypass_cache(self._file, True)
+            self._staged = (self._staged + len(part)) % _STAGE_BYTES
+            if not self._staged:
+                self._write_aligned(self._stage)
 
     def sync(self) -> None:
         if self._direct:
             self._direct = _bypass_cache(self._file, False)  # the end is not aligned
-        self._drain()
+        self._write_all(self._stage[: self._staged].data)
         os.fsync(self._file.fileno())
 
-    def _drain(self) -> None:
-        rest = self._stage[: self._staged].data
+    def _write_aligned(self, data: NDArray[np.uint8]) -> None:
+        self._write_all(data.data)
+        if self._written < SMALL_BYTES <= self._written + len(data):
+            self._direct = _bypass_cache(self._file, True)
+        self._written += len(data)
+
+    def _write_all(self, rest: memoryview) -> None:
         while len(rest):
             try:
                 rest = rest[self._file.write(rest) :]
@@ -72,5 +77,3 @@ class Appender:
                 if not self._direct or error.errno != errno.EINVAL:
                     raise
                 self._direct = _bypass_cache(self._file, False)  # it wants another alignment
-        self._written += self._staged
-        self._staged = 0

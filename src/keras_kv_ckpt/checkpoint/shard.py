@@ -1,6 +1,7 @@
 """A shard file: blocks of rows in bucket order, then an index with each block's buckets and checksum."""
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,6 +12,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from keras_kv_ckpt.checkpoint.base import TableInfo
+from keras_kv_ckpt.checkpoint.direct import ALIGNMENT, aligned_bytes
 from keras_kv_ckpt.checkpoint.manifest import SavedTable, Shard, checksum_of
 from keras_kv_ckpt.checkpoint.storage import Location, bytes_of
 from keras_kv_ckpt.errors import DamagedCheckpointError
@@ -42,7 +44,8 @@ class Layout:
     def block_rows(self, rows: int) -> int:
         """Blocks fit the processor's cache, and are many, so that a share is read with little else."""
         size = min(max(rows * self.row_bytes // 128, _SMALLEST_BLOCK), _LARGEST_BLOCK)
-        return max(1, size // self.row_bytes)
+        count, fills_pages = max(1, size // self.row_bytes), ALIGNMENT // math.gcd(ALIGNMENT, self.row_bytes)
+        return count - count % fills_pages or count
 
     def file_bytes(self, shard: Shard) -> int:
         return shard.rows * self.row_bytes + -(-shard.rows // shard.block_rows) * _INDEX.itemsize
@@ -51,6 +54,13 @@ class Layout:
         if self.keys_only:
             return Rows(np.empty(size, np.int64), np.empty((size, 0), np.float32))
         return Rows.empty(size, self.dim, self.slots)
+
+    def packed(self, size: int) -> tuple[Rows, memoryview]:
+        """Room for a block that can go to the disk without a copy: as rows, and as its bytes."""
+        data = aligned_bytes(size * self.row_bytes)
+        keys, counts, ages = data[: 24 * size].view(np.int64).reshape(3, size)
+        values, *slots = data[24 * size :].view(np.float32).reshape(1 + len(self.slots), size, self.dim)
+        return Rows(keys, values, dict(zip(self.slots, slots, strict=True)), counts, ages), data.data
 
     def conform(self, rows: Rows) -> Rows:
         """`rows` in contiguous columns of the right types, with zeros for counts and ages that it lacks."""
@@ -87,8 +97,7 @@ class Block(NamedTuple):
     entry: tuple[int, int, int]
 
     @staticmethod
-    def of(rows: Rows, layout: Layout) -> "Block":
-        buffers = layout.buffers(rows)
+    def of(rows: Rows, buffers: list[memoryview]) -> "Block":
         first, last = buckets_of(rows.keys[[0, -1]])
         return Block(len(rows), buffers, (first, last, _checksum(buffers)))
 
@@ -125,13 +134,14 @@ def blocks_of(chunks: Iterable[Rows], layout: Layout, block_rows: int) -> Iterat
             rest, rows = Rows.concatenate([rest, rows[:missing]]), rows[missing:]
             if len(rest) < block_rows:
                 continue
-            yield Block.of(rest, layout)
+            yield Block.of(rest, layout.buffers(rest))
         end = len(rows) - len(rows) % block_rows
         for start in range(0, end, block_rows):
-            yield Block.of(rows[start : start + block_rows], layout)
+            block = rows[start : start + block_rows]
+            yield Block.of(block, layout.buffers(block))
         rest = Rows.concatenate([rows[end:]])  # a copy, which lets the chunk go
     if len(rest):
-        yield Block.of(rest, layout)
+        yield Block.of(rest, layout.buffers(rest))
 
 
 class ShardFile:

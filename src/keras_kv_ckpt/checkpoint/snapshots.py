@@ -70,7 +70,8 @@ def _write_rows(file: Location, section: "SectionSnapshot", worker: int, num_wor
 
     def block(start: int) -> Block:
         stop = min(start + step, size)
-        return Block.of(section.read(start, stop, layout.empty(stop - start)), layout)
+        rows, data = layout.packed(stop - start)
+        return Block.of(section.read(start, stop, rows), [data])
 
     with closing(ordered_map(block, range(0, size, step), _COPYING_THREADS)) as blocks:
         return write_shard(file, worker, blocks)

@@ -1,0 +1,64 @@
+"""Times a plain file, or one of TFRA's two savers, and prints JSON."""
+
+import json
+import sys
+from pathlib import Path
+
+from benchmarks.saving.measure import DIM, SLOTS, cache, key_batches, random_rows, round_trips, sync
+
+
+def plain_file(size: int, folder: Path, repeats: int) -> dict:
+    """As many bytes as the keys, rows and slots have, from and to one small buffer."""
+    data = random_rows().tobytes()
+
+    def save() -> None:
+        with (folder / "plain").open("wb") as file:
+            for _ in range(round(size * (8 + 4 * DIM * (1 + SLOTS)) / len(data))):
+                file.write(data)
+        sync(folder)
+
+    return round_trips(folder, repeats, save, clear=lambda: None, restore=lambda: cache(folder))
+
+
+def tfra(saver: str, size: int, folder: Path, repeats: int) -> dict:
+    """TFRA keeps each slot in a table of its own. With their capacity set in advance, none has to grow."""
+    import tensorflow as tf
+    from tensorflow_recommenders_addons import dynamic_embedding
+
+    variables = [dynamic_embedding.Variable(name=name, dim=DIM, init_size=size) for name in ("t", "m", "v")]
+    rows = random_rows()
+    for keys in key_batches(size):
+        for variable in variables:
+            variable.upsert(keys, rows[: len(keys)])
+    checkpoint = tf.train.Checkpoint(variables=variables)
+
+    def save() -> None:
+        if saver == "tfra-files":
+            for variable in variables:
+                variable.save_to_file_system(str(folder))
+        else:
+            checkpoint.write(str(folder / "checkpoint"))
+        sync(folder)
+
+    def clear() -> None:
+        for variable in variables:
+            variable.clear()
+
+    def restore() -> None:
+        if saver == "tfra-files":
+            for variable in variables:
+                variable.load_from_file_system(str(folder))
+        else:
+            checkpoint.read(str(folder / "checkpoint"))
+        assert [int(variable.size()) for variable in variables] == [size] * len(variables)
+
+    return round_trips(folder, repeats, save, clear, restore)
+
+
+def main(contender: str, size: str, folder: str, repeats: str) -> None:
+    arguments = int(size), Path(folder, contender), int(repeats)
+    print(json.dumps(plain_file(*arguments) if contender == "plain" else tfra(contender, *arguments)))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

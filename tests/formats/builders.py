@@ -8,6 +8,7 @@ import google_crc32c
 import numpy as np
 
 import keras_kv_ckpt as kv
+from keras_kv_ckpt.checkpoint.base import Checkpoint, TableInfo
 from keras_kv_ckpt.formats.bundle.index import build_index, masked
 from keras_kv_ckpt.formats.bundle.reader import slice_key
 from keras_kv_ckpt.formats.bundle.wire import blob_field, fixed32_field, number_field
@@ -51,6 +52,25 @@ def assert_rows(rows, keys, dim=4, **salts):
     assert list(rows.slots) == list(salts)
     for slot, salt in salts.items():
         np.testing.assert_array_equal(rows.slots[slot], rows_of(keys, dim, salt), strict=True)
+
+
+class Source(Checkpoint):
+    """Tables of `rows_of` their keys, whose slots have the salts 1, 2 and so on."""
+
+    path, format, step = "source", "test", 500
+
+    def __init__(self, slots=("momentum", "velocity"), **tables):
+        self.keys, self.metadata = {name: shuffled(keys) for name, keys in tables.items()}, {}
+        self.tables = {name: TableInfo(len(keys), 4, tuple(slots)) for name, keys in tables.items()}
+
+    def read_share(self, name, share):
+        for keys in np.array_split(self.keys[name], 3):
+            slots = {slot: rows_of(keys, 4, salt) for salt, slot in enumerate(self.tables[name].slots, 1)}
+            yield share.select(Rows(keys, rows_of(keys), slots, keys % 11, keys % 13))
+
+    def read_waiting(self, name, share):
+        keys = np.array([10_001, 10_002])
+        yield Rows(keys, np.empty((2, 0), np.float32), {}, keys % 11, keys % 13)
 
 
 def _shape(shape):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import keras_kv_ckpt as kv
-from keras_kv_ckpt.checkpoint.base import Checkpoint, Share, TableInfo
+from keras_kv_ckpt.checkpoint.base import Share
 from keras_kv_ckpt.checkpoint.storage import LocalLocation, locate
 from keras_kv_ckpt.formats.bundle.reader import Bundle
 from keras_kv_ckpt.formats.deeprec import writer as deeprec
@@ -11,30 +11,11 @@ from keras_kv_ckpt.formats.folder import Folder
 from keras_kv_ckpt.formats.staging import files_in
 from keras_kv_ckpt.formats.writing import FORMATS
 from keras_kv_ckpt.table.rows import Rows
-from tests.formats.builders import EXTREMES, assert_rows, read_all, rows_of, sample, shuffled
+from tests.formats.builders import EXTREMES, Source, assert_rows, read_all, rows_of, sample
 
 KEYS = [0, 2**63 - 1, *range(3, 9000, 7)]
 FOREIGN = FORMATS[1:]
 SHARDED = [name for name in FORMATS if not name.startswith("tfra")]
-
-
-class Source(Checkpoint):
-    """Tables of `rows_of` their keys, whose slots have the salts 1, 2 and so on."""
-
-    path, format, step = "source", "test", 500
-
-    def __init__(self, slots=("momentum", "velocity"), **tables):
-        self.keys, self.metadata = {name: shuffled(keys) for name, keys in tables.items()}, {}
-        self.tables = {name: TableInfo(len(keys), 4, tuple(slots)) for name, keys in tables.items()}
-
-    def read_share(self, name, share):
-        for keys in np.array_split(self.keys[name], 3):
-            slots = {slot: rows_of(keys, 4, salt) for salt, slot in enumerate(self.tables[name].slots, 1)}
-            yield share.select(Rows(keys, rows_of(keys), slots, keys % 11, keys % 13))
-
-    def read_waiting(self, name, share):
-        keys = np.array([10_001, 10_002])
-        yield Rows(keys, np.empty((2, 0), np.float32), {}, keys % 11, keys % 13)
 
 
 class Failing(Source):

@@ -12,5 +12,8 @@ def import_pyarrow() -> Any:
         import pyarrow.compute
         import pyarrow.parquet
     except ImportError as error:
-        raise ImportError('Parquet needs pyarrow. Install it with: pip install ".[parquet]"') from error
+        raise ImportError(
+            "Parquet needs pyarrow: pip install 'keras-kv-ckpt[parquet]', "
+            'or in a checkout: pip install ".[parquet]"'
+        ) from error
     return pyarrow

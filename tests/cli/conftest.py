@@ -6,7 +6,6 @@ import pytest
 from keras_kv_ckpt.checkpoint.manifest import Ranking
 from keras_kv_ckpt.cli import main
 from tests.publish.helpers import Run
-from tests.publish.servers import admin, redis_port, redis_url  # noqa: F401
 
 
 class Result(NamedTuple):

@@ -2,7 +2,6 @@ import pytest
 
 import keras_kv_ckpt as kv
 from tests.publish.helpers import Run
-from tests.publish.servers import admin, redis_port, redis_url  # noqa: F401
 
 
 @pytest.fixture
@@ -11,6 +10,6 @@ def run(tmp_path):
 
 
 @pytest.fixture
-def client(redis_url):  # noqa: F811
+def client(redis_url):
     with kv.RedisClient(redis_url) as client:
         yield client

@@ -1,6 +1,8 @@
 """A real `redis-server` on a loopback port."""
 
 import contextlib
+import os
+import shutil
 import subprocess
 import time
 
@@ -13,6 +15,7 @@ from tests.servers import free_ports, require_server
 @contextlib.contextmanager
 def running_redis(folder, *options):
     """Gives the port of a new server, which keeps nothing on disk."""
+    assert shutil.which("redis-server") or not os.environ.get("CI"), "CI must install redis-server"
     require_server("redis-server", package="redis-server")
     [port], log = free_ports(1), folder / "redis.log"
     command = ["redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", "", *options]

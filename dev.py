@@ -55,7 +55,7 @@ def set_up(extra: str) -> None:
     if not is_usable:
         create_environment()
         state = {"place": place}
-    if subprocess.call([PYTHON, "-m", "pip", "install", "--quiet", "--editable", f".[{extra}]"], cwd=ROOT):
+    if subprocess.call([PYTHON, "-m", "pip", "install", "-qq", "--editable", f".[{extra}]"], cwd=ROOT):
         sys.exit("pip could not install the project: see its message above.")
     STAMP.write_text(json.dumps(state | {extra: digest}))
 

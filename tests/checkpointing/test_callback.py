@@ -1,9 +1,11 @@
 """When the callback saves, what it keeps, and how it fails."""
 
 import csv
+import gc
 import signal
 import threading
 import time
+import weakref
 from datetime import timedelta
 
 import keras
@@ -240,10 +242,10 @@ def test_a_second_job_on_the_directory_is_noticed(tmp_path):
 
 
 def test_ctrl_c_waits_for_the_step_and_the_save(tmp_path):
-    model = new()
+    model, other = new(), new()
     with pytest.raises(KeyboardInterrupt):
         fit(model, kv.KvCheckpoint(tmp_path), Steps(2, lambda model: signal.raise_signal(signal.SIGINT)))
-    assert kv.restore(other := new(), tmp_path).step == 3
+    assert kv.restore(other, tmp_path).step == 3
     assert_same(other, model)
 
 
@@ -314,3 +316,13 @@ def test_what_cannot_work_is_refused(tmp_path):
         keras.callbacks.CallbackList([saver], model=model).on_train_begin()
     assert model.evaluate(X, Y, callbacks=[saver], verbose=0) > 0
     assert steps_in(tmp_path) == []
+
+
+def test_a_resumed_model_is_freed_with_its_tables(tmp_path):
+    fit(new(), kv.KvCheckpoint(tmp_path))
+    model = make_model("sgd")
+    fit(model, kv.KvCheckpoint(tmp_path), epochs=2)
+    table = weakref.ref(table_of(model))
+    del model
+    gc.collect()
+    assert table() is None

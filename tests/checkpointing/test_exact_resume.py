@@ -192,3 +192,44 @@ def test_without_skip_seen_the_source_goes_on_from_its_own_position(tmp_path):
 
     run(0, Steps(6, stop))
     assert run(6).counts(np.arange(13)).tolist() == [BATCH] * 12 + [0]
+
+
+def test_a_sequential_model_without_an_input(tmp_path):
+    def build():
+        model = keras.Sequential([kv.KvEmbedding(4), keras.layers.Dropout(0.5), keras.layers.Dense(1)])
+        model.compile("adam", "mse", run_eagerly=True)
+        return model
+
+    check_resume(tmp_path, build, at=8, data=lambda: dataset().map(lambda x, y: (x // 2**40, y)), epochs=2)
+
+
+class Retrieval(keras.Model):
+    """It has no `call`, takes ragged strings, and makes its dense layer only when it first trains."""
+
+    def __init__(self):
+        super().__init__()
+        self.words, self.hidden = kv.KvEmbedding(4, combiner="mean"), keras.layers.Dense(4)
+        self.mean_loss, self.traces = keras.metrics.Mean(name="spread"), 0
+
+    def train_step(self, words):
+        self.traces += 1
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean((self.hidden(self.words(words)) - 1) ** 2)
+        self.optimizer.apply(tape.gradient(loss, self.trainable_weights), self.trainable_weights)
+        self.mean_loss.update_state(loss)
+        return {"spread": self.mean_loss.result()}
+
+
+def test_a_custom_train_step_on_ragged_strings_is_traced_no_more_often(tmp_path):
+    def build():
+        models.append(Retrieval())
+        models[-1].compile("adam")
+        return models[-1]
+
+    def data():
+        words = tf.RaggedTensor.from_row_lengths(X.astype(str), [1, 3] * 12)
+        return tf.data.Dataset.from_tensor_slices(words).ragged_batch(4)
+
+    models = []
+    check_resume(tmp_path, build, at=8, data=data, epochs=2)
+    assert models[2].traces == models[0].traces

@@ -116,8 +116,8 @@ class KvCheckpoint(EnclosingCallback):
     def on_train_begin(self, logs: Logs = None) -> None:
         if self._fit is None:
             raise RuntimeError(
-                "`KvCheckpoint` works only in Keras's own `Model.fit`, and must be made before that call if the "
-                "model has no `KvEmbedding`. In a loop of your own, use `kv.save` and `kv.restore`."
+                "`KvCheckpoint` works only in Keras's own `Model.fit`, and must be made before that call "
+                "if the model has no `KvEmbedding`. In a loop of your own, use `kv.save` and `kv.restore`."
             )
         self._fit.begin()
 

@@ -60,7 +60,7 @@ def _recover_best_weights(
     """They were in memory only, but the checkpoint of that epoch has them too."""
     wanted = (progress.run, progress.fit, stopper.best_epoch + 1, 0)
     try:
-        for checkpoint in list_checkpoints(newest.directory):
+        for checkpoint in reversed(list_checkpoints(newest.directory)):
             its = Record.of(checkpoint).progress
             if (
                 its

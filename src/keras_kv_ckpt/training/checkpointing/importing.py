@@ -61,7 +61,7 @@ class TableImport:
             chunks = (rows.keys for read in (self._rows, self._waiting) for rows in read())
             if (key := first_duplicate(np.concatenate([np.empty(0, np.int64), *chunks]))) is not None:
                 raise CheckpointError(
-                    f"`key_map` maps several keys of table {self.source!r} in {self._checkpoint.path} to {key}."
+                    f"`key_map` maps several keys of {self.source!r} in {self._checkpoint.path} to {key}."
                 )
 
     def run(self) -> int:

@@ -47,7 +47,7 @@ class Options:
         if isinstance(frequency, timedelta):
             is_valid = frequency > timedelta(0)
         elif isinstance(frequency, numbers.Integral):
-            is_valid = int(frequency) > 0 and frequency is not True
+            is_valid = int(frequency) > 0 and not isinstance(frequency, bool)
         else:
             is_valid = frequency == "epoch"
         self._require("save_freq", is_valid, '"epoch", a positive number of steps or a positive `timedelta`')

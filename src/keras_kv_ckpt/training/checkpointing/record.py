@@ -1,4 +1,4 @@
-"""What a manifest's `training` field says: where training stands, and whose state the optimizer arrays are."""
+"""A manifest's `training` field: where training stands, and whose state the optimizer arrays are."""
 
 from typing import Annotated, Any
 

@@ -88,9 +88,9 @@ def _is_live(parts: Inventory, tie: Tie, run: str | None) -> bool:
     if tie.writer.last is None:
         if has_trained:
             raise CheckpointError(
-                f"{tie.writer.directory} has checkpoints, and restoring one would overwrite what this model has "
-                "learned elsewhere. Use a new directory to keep the model, or call `kv.restore(model, directory)` "
-                "first to give it up."
+                f"{tie.writer.directory} has checkpoints, and restoring one would overwrite what this "
+                "model has learned elsewhere. Use a new directory to keep the model, or call "
+                "`kv.restore(model, directory)` first to give it up."
             )
         return False
     is_past_run = tie.progress is not None and run in tie.progress.earlier_runs
@@ -117,7 +117,7 @@ def _restore_newest_whole(
             if workers.is_chief:
                 logger.warning("Passing over the damaged checkpoint %s: %s", path, error)
     raise DamagedCheckpointError(
-        f"No checkpoint to resume from is whole. Mend or remove them, or use a new directory. {' '.join(causes)}"
+        f"No checkpoint to resume from is whole. {' '.join(causes)} Mend them, or use a new directory."
     )
 
 

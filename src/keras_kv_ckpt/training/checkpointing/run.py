@@ -189,11 +189,10 @@ class Run:
             if model.train_function is self._wrapper:
                 model.train_function = self._train_function
             internals.set_initial_epoch(model, None)
+            if isinstance(error, WorkerError | tf.errors.OpError):
+                self._tie.writer.abandon()
             lineage_of(model).note_step(Inventory(model), self._count)
-            if self.workers.count > 1:
-                if isinstance(error, WorkerError | tf.errors.OpError):
-                    self._tie.writer.abandon()
-            elif self._is_overdue:  # a callback or the validation has failed, and the step before is sound
+            if self._is_overdue and self.workers.count == 1:  # what failed came after a sound step
                 with suppress(CheckpointError):
                     self._save(None)
         finally:
@@ -226,8 +225,8 @@ class Run:
             self._save(None)
 
     def _save_and_deliver(self, signal: int) -> None:
+        self._watch.signals.received = signal  # also on the workers that did not get it
         self._save_if_moved()
         self._saver.wait()
-        self._watch.signals.received = signal  # also on the workers that did not get it
         self._watch.signals.release()
         self._watch.signals.hold()  # its handler has let training go on

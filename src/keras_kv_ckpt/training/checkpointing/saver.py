@@ -58,7 +58,7 @@ class Saver:
         finish_save(self._workers, self._tie.writer)
 
     def weights_have_changed(self) -> bool:
-        """Since the last checkpoint, without a step: as by `restore_best_weights`, or `use_ema` at the end."""
+        """Since the last checkpoint, without a step: as by `restore_best_weights` or `use_ema`."""
         self.wait()
         parts, last = Inventory(self._model), self._tie.writer.last
         saved = (

@@ -160,7 +160,7 @@ def _match_tables(
         elif (wanted := renamed[name]) is not None:
             if (dim := checkpoint.table(wanted).dim) != table.dim:
                 raise CheckpointError(
-                    f"Table {wanted!r} of {checkpoint.path} has dim {dim}, but the layer {name!r} has {table.dim}."
+                    f"Table {wanted!r} of {checkpoint.path} has dim {dim}, but {name!r} has {table.dim}."
                 )
             sources[name] = saved_name(checkpoint, wanted) or wanted
     return sources

@@ -1,0 +1,1 @@
+"""The parts of `benchmarks.features`. Each public function yields `Result`s."""

@@ -1,4 +1,4 @@
-"""Every use of a private name of Keras or TensorFlow. `tests/test_internals.py` pins what they do."""
+"""Every use of a private name of Keras or TensorFlow. The tests of their callers run them for real."""
 
 import contextlib
 import threading

@@ -10,6 +10,7 @@ import tensorflow as tf
 from keras import optimizers as opt
 
 import keras_kv_ckpt as kv
+from keras_kv_ckpt.table.keys import owners_of
 from keras_kv_ckpt.table.snapshot import SectionSnapshot
 from tests.training.reference import state_of
 
@@ -38,8 +39,8 @@ def click_model(regularizer=None):
     features = [
         keras.layers.Flatten()(items(inputs["item"])),
         items(inputs["site"]),
-        embedding("words", 1, min_count=3, ttl_steps=2, mask_zero=True)(inputs["word"]),
-        embedding("topics", 4, combiner="mean", optimizer=opt.Adagrad(0.1))(inputs["tags"]),
+        embedding("words", 1, min_count=3, ttl_steps=2, max_rows=5, mask_zero=True)(inputs["word"]),
+        embedding("topics", 4, combiner="mean", max_rows=12, optimizer=opt.Adagrad(0.1))(inputs["tags"]),
         embedding("sites", 2)(inputs["site"]),
     ]
     dense = keras.layers.Dense(1, kernel_initializer=keras.initializers.GlorotUniform(1), name="dense")
@@ -95,6 +96,17 @@ def all_cases(strategy):
     return {name: train(strategy, **case) for name, case in CASES.items()}
 
 
+def crowd_one_worker(strategy):
+    """The keys that `max_rows` leaves when one worker owns all the old ones."""
+    keys = np.arange(4000)
+    keys = keys[np.argsort(owners_of(keys, 2), kind="stable")]
+    with strategy.scope():
+        model = keras.Sequential([keras.Input((), dtype="int64"), kv.KvEmbedding(1, max_rows=1500)])
+        model.compile("sgd", "mse")
+    model.fit(keys[:3000], np.ones(3000), batch_size=1000, shuffle=False, verbose=0)
+    return model.layers[0].table.keys().tolist()
+
+
 def rough_edges(strategy, folder, late):
     """Returns facts to check, after everything that could hang."""
     facts = {}
@@ -116,14 +128,16 @@ def rough_edges(strategy, folder, late):
     for size in (33, 43):  # the last batch leaves a worker without ids, or is uneven
         callbacks = [keras.callbacks.LambdaCallback(on_train_batch_begin=sleep)] if size == 33 else []
         model.fit(np.arange(size), np.ones((size, 2)), batch_size=16, callbacks=callbacks, verbose=0)
+    facts["crowded"] = crowd_one_worker(strategy)
     facts["counts"] = layers[0].table.counts(np.arange(-1, 43))
     facts["bounded"] = len(bounded.table)
     facts["finite"] = all(np.isfinite(rows.values).all() for rows in layers[1].table.items())
-    facts["unseen"] = layers[1].table.lookup([99])
+    facts["pool"] = layers[1].table.pool
     facts["predictions"] = model.predict(np.arange(33), batch_size=16, verbose=0)
     facts["eager"] = model(np.arange(33)).numpy()
     facts["refusals"] = []
     for route in (
+        lambda: layers[0].table.lookup(np.arange(9)),
         model.get_weights,
         lambda: model.save(f"{folder}/m{os.getpid()}.keras"),
         lambda: kv.export(model, f"{folder}/e"),
@@ -140,10 +154,11 @@ def checkpointed(strategy, folder, stop_at=None, how=signal.SIGKILL, in_save=Fal
     with strategy.scope():
         model = click_model()
         model.compile(opt.Adam(0.05), "mse", steps_per_execution=steps)
+    model.get_layer("items").table.upsert(np.arange(1000, 3000), np.ones((2000, 3)))  # worth increments
     is_victim = stop_at and strategy.workers.index == strategy.workers.count - 1
 
     def stop(batch, logs):
-        if int(model.optimizer.iterations) == stop_at:
+        if model.optimizer.iterations.numpy() == stop_at:
             while how == signal.SIGKILL and stop_at not in [
                 each.step for each in kv.list_checkpoints(folder)
             ]:

@@ -17,7 +17,7 @@ def steps(folder):
 
 def assert_the_others_say_why(cluster):
     (*codes, victim), logs = cluster.wait()
-    assert victim == -signal.SIGKILL
+    assert victim == -signal.SIGKILL, logs[-1][-3000:]
     for code, log in zip(codes, logs, strict=False):
         assert code == 1, log[-3000:]
         assert "WorkerError: Another worker has stopped" in log, log[-3000:]

@@ -42,12 +42,15 @@ def test_several_devices_in_one_process_equal_one():
 def test_uneven_batches_idle_workers_and_a_late_worker_all_finish(tmp_path):
     first, second = Cluster(2, "rough_edges", folder=tmp_path, late=40).results()
     assert (first["counts"] + second["counts"]).tolist() == [76] + [2] * 33 + [1] * 10
+    alone = jobs.crowd_one_worker(tf.distribute.get_strategy())
+    assert sorted(first["crowded"] + second["crowded"]) == sorted(alone)
     assert first["bounded"] + second["bounded"] == 11
-    assert (first["unseen"] == second["unseen"]).all()
+    assert (first["pool"] == second["pool"]).all()
     for facts in (first, second):
         assert facts["finite"]
         np.testing.assert_allclose(facts["predictions"], first["eager"], atol=1e-5)
-        assert ["kv.restore" in message for message in facts["refusals"]] == [True] * 3
+        assert "call the layer" in facts["refusals"][0]
+        assert ["kv.restore" in message for message in facts["refusals"][1:]] == [True] * 3
 
 
 def test_the_stock_strategy_is_refused():

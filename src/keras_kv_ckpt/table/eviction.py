@@ -26,10 +26,10 @@ def evict(store: Store, updated_before: int | None, min_norm: float | None) -> i
 
 
 class OldestFirst:
-    """Keeps a store within a size by dropping its least recently updated records.
+    """Finds a store's least recently updated records.
 
     One scan queues the oldest eighth, so a removal costs the same on average at any size, and an update
-    costs nothing. Ties go by the key's hash, so a resumed run drops the same keys as an unbroken one.
+    costs nothing. Ties go by a hash of the key, so the order is the same in any run on any workers.
     """
 
     def __init__(self) -> None:
@@ -39,20 +39,36 @@ class OldestFirst:
         """To be called when records get any other age than by an update."""
         self._rows = self._updated = np.empty(0, np.int64)
 
-    def trim(self, store: Store, limit: int) -> None:
-        while (excess := len(store) - limit) > 0:
-            if not len(self._rows):
-                self._refill(store, max(excess, len(store) // 8))
-            rows, self._rows = self._rows[:excess], self._rows[excess:]
-            updated, self._updated = self._updated[:excess], self._updated[excess:]
+    def first(self, store: Store, count: int) -> Ints:
+        """The rows of the `count` oldest records, or of all, oldest first."""
+        count = span = min(count, len(store))
+        while True:
+            rows, updated = self._rows[:span], self._updated[:span]
             meta = store.meta.take(rows, axis=0)
-            store.remove_rows(rows[(meta[:, UPDATED] == updated) & (meta[:, COUNT] != FREE)])
+            unchanged = np.flatnonzero((meta[:, UPDATED] == updated) & (meta[:, COUNT] != FREE))
+            if len(unchanged) >= count:
+                start = unchanged[0] if count else 0
+                self._rows, self._updated = self._rows[start:], self._updated[start:]
+                return rows[unchanged[:count]]
+            if span < len(self._rows):
+                span *= 3
+            else:
+                self._refill(store, max(count, len(store) // 8))
+                span = count
 
     def _refill(self, store: Store, size: int) -> None:
         meta = store.meta
         updated: Ints = np.where(meta[:, COUNT] == FREE, np.iinfo(np.int64).max, meta[:, UPDATED])
         rows = np.flatnonzero(updated <= np.partition(updated, size - 1)[size - 1])
-        updated = updated[rows]
-        ties = (mix(meta[rows, KEY].view(np.uint64)) & np.uint64(2**24 - 1)).view(np.int64)
-        order = np.argsort((updated - updated.min()) << 24 | ties)
+        updated, ties = ranks(store, rows).T
+        elapsed = updated - updated.min()
+        bits = int(elapsed.max()).bit_length()
+        order = np.argsort(elapsed << 63 - bits | ties >> bits)  # several times as fast as `lexsort`
         self._rows, self._updated = rows[order], updated[order]
+
+
+def ranks(store: Store, rows: Ints) -> Ints:
+    """The pairs by which records are ordered: the clock at their last update, and what breaks ties."""
+    meta = store.meta.take(rows, axis=0)
+    ties = mix(mix(meta[:, KEY].view(np.uint64))) >> np.uint64(1)  # twice, so as not to follow the owners
+    return np.stack([meta[:, UPDATED], ties.view(np.int64)], axis=1)

@@ -8,7 +8,7 @@ import sys
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from keras_kv_ckpt.table import parallel
 
@@ -23,6 +23,11 @@ def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> NDAr
     """`np.empty`, aligned so that rows do not straddle cache lines and TensorFlow needs no copy."""
     raw = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + _ALIGNMENT, np.uint8)
     return np.ndarray(shape, dtype, raw, -raw.__array_interface__["data"][0] % _ALIGNMENT)
+
+
+def for_kernels(array: ArrayLike, dtype: DTypeLike) -> NDArray[Any]:
+    """The one layout that kernels are compiled for. Even a read-only array would compile them anew."""
+    return np.require(array, dtype, ["C_CONTIGUOUS", "WRITEABLE", "ALIGNED"])
 
 
 class GrowingArray:

@@ -58,7 +58,7 @@ class SectionSnapshot:
         for _, keys in self._scan():
             at = np.minimum(np.searchsorted(removed, keys), len(removed) - 1)
             gone[at[removed[at] == keys]] = False
-        return removed[gone]
+        return removed.compress(gone)
 
     def read(self, start: int, stop: int, out: Rows | None = None) -> Rows:
         """Copies records into `out`, or new arrays. Raises `FloatingPointError` if any is not finite."""

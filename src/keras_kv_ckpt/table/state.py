@@ -8,9 +8,10 @@ import numpy as np
 
 from keras_kv_ckpt.errors import CheckpointError
 from keras_kv_ckpt.table.bulk import BulkLoad
-from keras_kv_ckpt.table.eviction import OldestFirst
+from keras_kv_ckpt.table.eviction import OldestFirst, ranks
 from keras_kv_ckpt.table.kernels.layout import CHANGES, EPOCH
-from keras_kv_ckpt.table.rows import SECTIONS, Floats, Keys, Rows, Section, chunk_rows
+from keras_kv_ckpt.table.memory import for_kernels
+from keras_kv_ckpt.table.rows import SECTIONS, Floats, Ints, Keys, Rows, Section, chunk_rows
 from keras_kv_ckpt.table.snapshot import SectionSnapshot, Snapshot
 from keras_kv_ckpt.table.store import Store
 
@@ -23,13 +24,14 @@ class TableState:
 
     Attributes:
         clock: How many updates the table has had.
-        max_rows: The limit for this worker's share.
+        worker: Whose share of the keys this is, of `num_workers`, who keep to `max_rows` together.
         fault: Why the state cannot be trusted, after an update or a load that failed half-way.
     """
 
     def __init__(self, pool: Floats, mask_zero: bool, max_rows: int | None) -> None:
         self.dim, self.mask_zero, self.max_rows = int(pool.shape[1]), mask_zero, max_rows
         self.clock = 0
+        self.worker, self.num_workers = 0, 1
         self.fault: str | None = None
         self._pool = pool
         self._lock = threading.Condition(threading.RLock())
@@ -161,7 +163,7 @@ class TableState:
                     )
             if self.mask_zero and not rows.keys.all():
                 rows = rows[rows.keys != 0]
-            keys = np.require(rows.keys, np.int64, "CWA")
+            keys = for_kernels(rows.keys, np.int64)
             counts, waiting = rows.counts, self._stores["waiting"]
             if section == "rows" and len(waiting):
                 counts = waiting.counts(keys) + store.counts(keys) if counts is None else counts
@@ -173,7 +175,26 @@ class TableState:
     def unload(self, keys: Keys, section: Section = "rows") -> int:
         """Removes keys from one section, and returns how many it had."""
         with self._lock:
-            return self._stores[section].remove_keys(np.require(keys, np.int64, "CWA"))
+            return self._stores[section].remove_keys(for_kernels(keys, np.int64))
+
+    def bounds(self) -> dict[Section, tuple[int, int]]:
+        """The size and the limit of each section that `max_rows` bounds."""
+        if self.max_rows is None:
+            return {}
+        limits: dict[Section, int] = {"rows": self.max_rows, "waiting": _WAITING_PER_ROW * self.max_rows}
+        return {section: (len(self._stores[section]), limit) for section, limit in limits.items()}
+
+    def oldest(self, section: Section, count: int) -> Ints:
+        """The ranks of the `count` least recently updated records, in order."""
+        with self._lock:
+            store = self._stores[section]
+            return ranks(store, self._oldest[section].first(store, count))
+
+    def drop_oldest(self, section: Section, count: int) -> None:
+        if count > 0:
+            with self._lock:
+                store = self._stores[section]
+                store.remove_rows(self._oldest[section].first(store, count))
 
     def _new_store(self, section: Section) -> Store:
         zeros = np.zeros((1, 0 if section == "waiting" else self.dim), np.float32)
@@ -185,9 +206,9 @@ class TableState:
         self._trim()
 
     def _trim(self) -> None:
-        if self.max_rows is not None:
-            self._oldest["rows"].trim(self._stores["rows"], self.max_rows)
-            self._oldest["waiting"].trim(self._stores["waiting"], _WAITING_PER_ROW * self.max_rows)
+        if self.num_workers == 1:
+            for section, (size, limit) in self.bounds().items():
+                self.drop_oldest(section, size - limit)
 
     def _wait_for_snapshot(self) -> None:
         self._lock.wait_for(lambda: self._snapshot is None)

@@ -27,6 +27,7 @@ from keras_kv_ckpt.table.kernels.layout import (
     UNDO_SIZE,
     UPDATED,
 )
+from keras_kv_ckpt.table.memory import for_kernels
 from keras_kv_ckpt.table.records import Records
 from keras_kv_ckpt.table.rows import Floats, Ints, Keys, Rows
 
@@ -158,7 +159,7 @@ class Store:
         sources = [chunk.values, *(chunk.slots.get(name) for name in self.slots)]
         for column, source in zip(columns, sources, strict=False):
             if source is not None:
-                kernels.scatter(column, rows, np.require(source, np.float32, "CWA"))
+                kernels.scatter(column, rows, for_kernels(source, np.float32))
         meta[rows, UPDATED] = clock if chunk.ages is None else clock - chunk.ages
         if chunk.counts is not None:
             meta[rows, COUNT] = np.maximum(chunk.counts, 0)

@@ -13,8 +13,8 @@ from keras_kv_ckpt.table import eviction, parallel, rules
 from keras_kv_ckpt.table.gradient import Distinct, Gradient
 from keras_kv_ckpt.table.kernels import records, update
 from keras_kv_ckpt.table.kernels.layout import COUNT, KEY, UPDATED
-from keras_kv_ckpt.table.keys import as_keys
-from keras_kv_ckpt.table.memory import aligned_empty
+from keras_kv_ckpt.table.keys import as_keys, owners_of
+from keras_kv_ckpt.table.memory import aligned_empty, for_kernels
 from keras_kv_ckpt.table.rows import MAX_DIM, Floats, Ints, Keys, Mask, Rows
 from keras_kv_ckpt.table.state import TableState
 from keras_kv_ckpt.table.store import Found, Store
@@ -78,7 +78,7 @@ class KvTable(TableState):
         with self._lock:
             self.check_usable()
             store = self._stores["rows"]
-            return store.meta[store.live_rows(), KEY]
+            return np.asarray(store.meta[store.live_rows(), KEY])
 
     def items(self) -> Iterator[Rows]:
         """Yields copies of the rows, with their slots, counts and ages, in chunks of a few megabytes."""
@@ -101,10 +101,18 @@ class KvTable(TableState):
     def lookup(self, keys: ArrayLike) -> Floats:
         """The row of each key, or its initial row if it has none. Changes nothing."""
         flat, shape = self._flatten(keys)
+        if self.num_workers > 1 and not self._owns(flat).all():
+            raise ValueError(
+                f"Some of these keys belong to other workers than worker {self.worker}, whose share this table "
+                "is. To get any key's row, call the layer, on all workers at once."
+            )
         return self._gather(flat, np.arange(len(flat)))[0].reshape(*shape, self.dim)
 
     def upsert(self, keys: ArrayLike, values: ArrayLike) -> None:
-        """Sets rows, which count as just updated. Keys that had a row keep their slots and counts."""
+        """Sets rows, which count as just updated. Keys that had a row keep their slots and counts.
+
+        On several workers, each takes the keys that it owns, so give all workers all rows.
+        """
         flat, shape = self._flatten(keys)
         rows = np.asarray(values, np.float32)
         if rows.shape != (*shape, self.dim):
@@ -112,7 +120,8 @@ class KvTable(TableState):
         if not np.isfinite(rows).all():
             raise ValueError("`values` holds NaN or infinity, and no checkpoint would accept such rows.")
         self.check_usable()
-        self.load(Rows(flat, rows.reshape(-1, self.dim)))
+        chunk = Rows(flat, rows.reshape(-1, self.dim))
+        self.load(chunk if self.num_workers == 1 else chunk[self._owns(flat)])
 
     def remove(self, keys: ArrayLike) -> int:
         """Forgets keys, with their slots and counts. Returns how many had a row."""
@@ -175,7 +184,7 @@ class KvTable(TableState):
     def update(self, keys: ArrayLike, gradients: ArrayLike, step: rules.Step) -> None:
         """One training step, for use without Keras."""
         flat, _ = self._flatten(keys)
-        self.apply(self.gradient(flat, np.require(gradients, np.float32, "CWA").reshape(-1, self.dim)), step)
+        self.apply(self.gradient(flat, for_kernels(gradients, np.float32).reshape(-1, self.dim)), step)
 
     def apply(self, gradient: Gradient, step: rules.Step) -> None:
         """Ticks the clock, admits new keys, updates rows, and keeps within `max_rows`."""
@@ -234,9 +243,12 @@ class KvTable(TableState):
         waiting.remove_rows(places[admitted[new]])
         return gradient._replace(counts=totals).select(admitted)
 
+    def _owns(self, keys: Keys) -> Mask:
+        return np.asarray(owners_of(keys, self.num_workers) == self.worker)
+
     def _flatten(self, ids: ArrayLike) -> tuple[Keys, tuple[int, ...]]:
         keys = as_keys(ids, self.mask_zero)
-        return np.require(keys.reshape(-1), np.int64, "CWA"), keys.shape
+        return for_kernels(keys.reshape(-1), np.int64), keys.shape
 
 
 def each_table(

@@ -100,9 +100,6 @@ class KvEmbedding(internals.WatchedLayer):
 
         parallel.set_threads(tf.config.threading.get_intra_op_parallelism_threads())
         workers = workers_of(tf.distribute.get_strategy())
-        self.max_rows = (
-            None if max_rows is None else whole_number("max_rows", max_rows, minimum=workers.count)
-        )
         table = KvTable(
             self.output_dim,
             pool=self._draw_pool(),
@@ -110,8 +107,9 @@ class KvEmbedding(internals.WatchedLayer):
             min_count=min_count,
             ttl_steps=ttl_steps,
             min_norm=min_norm,
-            max_rows=self.max_rows and len(range(workers.index, self.max_rows, workers.count)),
+            max_rows=max_rows,
         )
+        table.worker, table.num_workers = workers.index, workers.count
         with keras.name_scope(self.name, caller=self):
             self.embeddings = KvVariable(table, workers, self.optimizer)
             self.pool = PoolVariable(table)
@@ -220,7 +218,7 @@ class KvEmbedding(internals.WatchedLayer):
             "min_count": self.table.min_count,
             "ttl_steps": self.table.ttl_steps,
             "min_norm": self.table.min_norm,
-            "max_rows": self.max_rows,
+            "max_rows": self.table.max_rows,
         }
 
     def __repr__(self) -> str:

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 from keras_kv_ckpt import internals
-from keras_kv_ckpt.distribute import sharding
+from keras_kv_ckpt.distribute import sharding, trimming
 from keras_kv_ckpt.table.interrupts import uninterrupted
 from keras_kv_ckpt.table.rows import Floats, Ints, Keys
 from keras_kv_ckpt.table.table import each_table
@@ -81,13 +81,12 @@ class RowUpdate:
             gradients = [table.take_pending() for table in tables]
 
         scales, total = [self._scale] * len(tables), 0.0
-        if self._clipnorm or self._global_clipnorm:
+        if longest := self._clipnorm or self._global_clipnorm:
             shares = workers.gather(each_table(lambda i: gradients[i].squared_norm(), tables, sizes))
             squares = np.sum(shares, axis=0) * self._scale**2
             total = math.sqrt(squares.sum())
             if self._global_clipnorm:
                 squares[:] = squares.sum() + dense_squares
-            longest = self._clipnorm or self._global_clipnorm
             scales = (self._scale * longest / np.maximum(np.sqrt(squares), longest)).tolist()
 
         limit, decay = self._clipvalue or math.inf, weight_decay * arguments["learning_rate"]
@@ -98,4 +97,6 @@ class RowUpdate:
             )
 
         each_table(apply, tables, sizes)
+        if workers.count > 1:
+            trimming.trim(workers, tables)
         return total

@@ -118,7 +118,9 @@ def locate_url(url: str) -> Location:
     try:
         filesystem, path = url_to_fs(url)
     except (ImportError, ValueError, OSError) as error:
-        raise CheckpointError(f"Cannot open {url}: {error}") from error
+        lacks_s3fs = isinstance(error, ImportError) and url.startswith(("s3://", "s3a://"))
+        cause = "it needs s3fs. Run: pip install 'keras-kv-ckpt[s3]'" if lacks_s3fs else error
+        raise CheckpointError(f"Cannot open {url}: {cause}") from error
     if isinstance(filesystem, LocalFileSystem):
         return locate(path)
     return RemoteLocation(filesystem, path.rstrip("/"), url.rstrip("/"))

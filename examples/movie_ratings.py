@@ -82,7 +82,7 @@ def main() -> None:
     keras.utils.set_random_seed(0)
     train, test = split_by_time(load_ratings())
     model = build_model(float(train.rating.mean()))
-    # With a `run` label, running the script again after it has finished restores the model and trains nothing.
+    # With a `run` label, running the finished script again restores the model and trains nothing.
     callbacks = [kv.KvCheckpoint(directory, run="example", save_freq=100)]
     if arguments.kill_at is not None:
         callbacks.append(KillAt(arguments.kill_at))

@@ -130,13 +130,15 @@ def test_the_mode_comes_from_the_metric_or_is_asked_for_at_the_first_step(tmp_pa
     assert "the logs had no 'val_loss'" in caplog.text
 
 
-def test_sizes_reach_every_logger_that_comes_earlier_and_are_those_of_the_checkpoint(tmp_path):
+def test_sizes_reach_every_logger_that_comes_earlier_and_are_those_of_the_checkpoint(tmp_path, capsys):
     model, seen = new(table={"ttl_steps": 1}), []
     loggers = [
         keras.callbacks.CSVLogger(tmp_path / "log.csv"),
         keras.callbacks.LambdaCallback(on_epoch_end=lambda epoch, logs: seen.append(logs["ids_rows"])),
     ]
-    history = fit(model, *loggers, kv.KvCheckpoint(tmp_path / "ckpt")).history
+    history = fit(model, *loggers, kv.KvCheckpoint(tmp_path / "ckpt"), verbose=2).history
+    (bar,) = capsys.readouterr().out.splitlines()
+    assert ("loss" in bar, "ids_rows" in bar) == (True, False)
     rows = len(np.unique(X[-16:]))
     assert history["ids_rows"] == seen == [rows] == [kv.open_checkpoint(tmp_path / "ckpt").tables["ids"].rows]
     (line,) = csv.DictReader((tmp_path / "log.csv").read_text().splitlines())

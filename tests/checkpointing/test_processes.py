@@ -59,7 +59,8 @@ def test_two_mirrored_replicas_resume_in_mid_epoch_also_on_one_device(tmp_path):
         assert_same(two, unbroken)
         for model in two, one:
             assert model.history.epoch == [1]
-            np.testing.assert_allclose(model.history.history["mae"], unbroken.history.history["mae"][1:], 1e-5)
+            mae = unbroken.history.history["mae"][1:]
+            np.testing.assert_allclose(model.history.history["mae"], mae, 1e-5)
             np.testing.assert_allclose(table_of(model).lookup(X), table_of(unbroken).lookup(X), atol=1e-6)
     """
     assert run_python(code, tmp_path).count("Restored step 8") == 2

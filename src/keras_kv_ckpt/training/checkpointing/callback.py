@@ -6,7 +6,7 @@ from datetime import timedelta
 from typing import Any, Literal
 
 import keras
-from keras.callbacks import Callback
+from keras.callbacks import Callback, ProgbarLogger
 
 from keras_kv_ckpt import internals
 from keras_kv_ckpt.checkpoint.manifest import as_json
@@ -17,7 +17,7 @@ from keras_kv_ckpt.training.checkpointing.companions import STATEFUL, Companions
 from keras_kv_ckpt.training.checkpointing.fit_hook import EnclosingCallback
 from keras_kv_ckpt.training.checkpointing.inventory import Inventory
 from keras_kv_ckpt.training.checkpointing.options import Options
-from keras_kv_ckpt.training.checkpointing.run import Run
+from keras_kv_ckpt.training.checkpointing.run import Run, size_keys
 
 Logs = dict[str, Any] | None
 
@@ -87,7 +87,9 @@ class KvCheckpoint(EnclosingCallback):
         self._fit: _Fit | None = None
 
     @contextlib.contextmanager
-    def enclose(self, model: keras.Model, callbacks: list[Callback], epochs: range) -> Iterator[None]:
+    def enclose(
+        self, model: keras.Model, callbacks: list[Callback], epochs: range, adds_bar: bool
+    ) -> Iterator[None]:
         if any(isinstance(callback, keras.callbacks.BackupAndRestore) for callback in callbacks):
             raise ValueError(
                 "`KvCheckpoint` resumes a run by itself. Remove `BackupAndRestore`, which also would."
@@ -101,6 +103,8 @@ class KvCheckpoint(EnclosingCallback):
         callbacks.insert(last, self)
         if (workers := Inventory(model).workers).count > 1:
             callbacks.append(_StopTogether(model, workers, any(map(_has_batch_hook, callbacks))))
+        if adds_bar and not any(isinstance(callback, ProgbarLogger) for callback in callbacks):
+            callbacks.append(_BarWithoutSizes())
         callbacks.insert(0, fit)
         try:
             with internals.catching_epoch_source(model, fit.receive):
@@ -163,6 +167,14 @@ class _Fit(Callback):
         finally:
             if hasattr(self, "run"):
                 self.run.close(error)
+
+
+class _BarWithoutSizes(ProgbarLogger):
+    """Two more numbers for each table would bury the loss."""
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        sizes = {key for table in Inventory(self.model).tables for key in size_keys(table)}
+        super().on_epoch_end(epoch, {key: value for key, value in (logs or {}).items() if key not in sizes})
 
 
 class _StopTogether(Callback):

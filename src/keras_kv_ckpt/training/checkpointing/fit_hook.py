@@ -13,9 +13,12 @@ fitted_without_checkpoints: weakref.WeakSet[keras.Model] = weakref.WeakSet()
 
 class EnclosingCallback(keras.callbacks.Callback):
     def enclose(
-        self, model: keras.Model, callbacks: list[keras.callbacks.Callback], epochs: range
+        self, model: keras.Model, callbacks: list[keras.callbacks.Callback], epochs: range, adds_bar: bool
     ) -> AbstractContextManager[None]:
-        """The block in which `fit` runs. On entering, it may change `callbacks`."""
+        """The block in which `fit` runs. On entering, it may change `callbacks`.
+
+        `adds_bar` says that Keras will add a progress bar, unless `callbacks` has one.
+        """
         raise NotImplementedError
 
 
@@ -37,7 +40,8 @@ def fit(stock: Callable[..., Any], model: keras.Model, *args: Any, **kwargs: Any
         return stock(model, *args, **kwargs)
 
     epochs = range(call.arguments["initial_epoch"], call.arguments["epochs"])
-    with enclosing[0].enclose(model, callbacks, epochs):
+    adds_bar = not is_container and call.arguments["verbose"] != 0
+    with enclosing[0].enclose(model, callbacks, epochs, adds_bar):
         if not is_container:
             call.arguments["callbacks"] = callbacks
             return stock(*call.args, **call.kwargs)

@@ -23,6 +23,10 @@ from keras_kv_ckpt.training.checkpointing.scoring import Scoring
 from keras_kv_ckpt.training.checkpointing.watch import Watch
 
 
+def size_keys(table: str) -> tuple[str, str]:
+    return f"{table}_rows", f"{table}_bytes"
+
+
 class Run:
     """Making one restores the model. Keras then calls `_epoch` for its steps, and `_step` for each."""
 
@@ -147,9 +151,8 @@ class Run:
             {name: [len(table), table.nbytes] for name, table in parts.tables.items()}
         )
         for name in parts.tables:
-            logs[f"{name}_rows"], logs[f"{name}_bytes"] = map(
-                sum, zip(*(each[name] for each in sizes), strict=True)
-            )
+            totals = map(sum, zip(*(share[name] for share in sizes), strict=True))
+            logs.update(zip(size_keys(name), totals, strict=True))
 
     def _add_training_metrics(self, parts: Inventory, logs: dict[str, Any]) -> None:
         """Keras has none for an epoch whose steps were all trained before the restart."""

@@ -1,22 +1,23 @@
 """Arrays that start on a cache line, and grow without copying where the system allows."""
 
 import contextlib
-import ctypes
 import math
 import mmap
 import sys
+from concurrent.futures import Future, wait
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from keras_kv_ckpt.table import parallel
+from keras_kv_ckpt.table.kernels.pages import touch_pages
 
 _ALIGNMENT = 64
 _MAP_FROM = 1 << 18
 _HUGE_PAGE = 2 << 20
+_PATIENCE = 1.0  # seconds to wait for `touch_ahead`, which never ends in a forked child
 _MAX_AHEAD = 16 << 20
-_MADV_POPULATE_WRITE = 23
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> NDArray[Any]:
@@ -37,6 +38,7 @@ class GrowingArray:
         self.array: NDArray[Any] = np.zeros((0, *row_shape), dtype)
         self._mapping: mmap.mmap | None = None
         self._touched = 0
+        self._touching: Future[None] | None = None
 
     def reserve(self, rows: int) -> None:
         shape, dtype = (rows, *self.array.shape[1:]), self.array.dtype
@@ -51,14 +53,16 @@ class GrowingArray:
 
     def touch_ahead(self, start: int, stop: int) -> None:
         """A page's first touch costs more than filling it with rows, on a virtual machine many times more."""
-        if self._mapping is None:
+        if self._mapping is None or (self._touching is not None and not self._touching.done()):
             return
-        stride, address = self.array.strides[0], self.array.__array_interface__["data"][0]
-        first = max(start * stride, self._touched) // mmap.PAGESIZE * mmap.PAGESIZE
+        stride = self.array.strides[0]
+        first = max(start * stride, self._touched)
         last = min(stop * stride, first + _MAX_AHEAD, len(self._mapping))
         if last - first >= _MAP_FROM // 4:
-            self._touched = last
-            parallel.in_background(lambda: _populate(address + first, last - first))
+            mapping, self._touched = self._mapping, last
+            self._touching = parallel.in_background(
+                lambda: touch_pages(np.frombuffer(mapping, np.uint8)[first:last], mmap.PAGESIZE)
+            )
 
     def _map(self, shape: tuple[int, ...], size: int) -> None:
         dtype, huge = self.array.dtype, size >= 2 * _HUGE_PAGE
@@ -78,6 +82,8 @@ class GrowingArray:
         """Moves the pages to a larger mapping, unless there is none or someone still has a view of it."""
         if self._mapping is None:
             return False
+        if self._touching is not None and not self._touching.cancel():
+            wait([self._touching], _PATIENCE)
         shape, dtype = self.array.shape, self.array.dtype
         del self.array
         try:
@@ -91,11 +97,3 @@ class GrowingArray:
 
 def _view(mapping: mmap.mmap, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
     return np.frombuffer(mapping, dtype, math.prod(shape)).reshape(shape)
-
-
-def _populate(address: int, size: int) -> None:
-    """Changes no byte, so it is harmless if the mapping has moved. `mmap.madvise` would hold the GIL."""
-    madvise = ctypes.CDLL(None).madvise
-    for offset in range(0, size, _HUGE_PAGE):
-        length = min(_HUGE_PAGE, size - offset)
-        madvise(ctypes.c_void_p(address + offset), ctypes.c_size_t(length), _MADV_POPULATE_WRITE)

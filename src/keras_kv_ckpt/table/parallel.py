@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import TypeVar
 
 Item = TypeVar("Item")
@@ -77,9 +77,9 @@ def in_ranges(function: Callable[[int, int], Result], size: int, values_per_row:
     return each(lambda i: function(size * i // parts, size * (i + 1) // parts), range(parts), total)
 
 
-def in_background(function: Callable[[], object]) -> None:
-    if _threads > 1:
-        _pool.submit(function)
+def in_background(function: Callable[[], None]) -> Future[None] | None:
+    """Starts work that may as well be left undone, if there is a core for it."""
+    return _pool.submit(function) if _threads > 1 else None
 
 
 _threads: int

@@ -103,7 +103,7 @@ class KvTable(TableState):
         flat, shape = self._flatten(keys)
         if self.num_workers > 1 and not self._owns(flat).all():
             raise ValueError(
-                f"Some of these keys belong to other workers than worker {self.worker}, whose share this table "
+                f"Some of these keys belong to other workers than {self.worker}, whose share this table "
                 "is. To get any key's row, call the layer, on all workers at once."
             )
         return self._gather(flat, np.arange(len(flat)))[0].reshape(*shape, self.dim)

@@ -1,9 +1,11 @@
 """Calling the tables from TensorFlow: in program order, and with errors that can be read."""
 
 import contextlib
+import ctypes
 import functools
 import itertools
 import re
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -12,6 +14,19 @@ import tensorflow as tf
 
 _error_numbers = itertools.count()
 _errors: deque[tuple[int, Exception]] = deque(maxlen=8)
+
+
+class _Thread(threading.local):
+    is_kept = False
+
+    def keep_state(self) -> None:
+        """Python would make a state for TensorFlow's thread at each callback, with a fresh stack mapping."""
+        if not self.is_kept:
+            self.is_kept = True
+            ctypes.pythonapi.PyGILState_Ensure()  # never released; the caller's own release drops the GIL
+
+
+_thread = _Thread()
 
 
 def call(
@@ -26,6 +41,7 @@ def call(
         return [tf.convert_to_tensor(*result) for result in zip(function(*arrays), dtypes, strict=True)]
 
     def run(*arrays: Any) -> Any:
+        _thread.keep_state()
         try:
             return function(*arrays)
         except Exception as error:

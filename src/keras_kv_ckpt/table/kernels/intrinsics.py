@@ -26,6 +26,17 @@ def _row_start(context: Any, builder: Any, kind: Any, array: Any, row: Any) -> t
     return builder.gep(parts.data, [builder.mul(row, width)]), width
 
 
+def _for_each_line(builder: Any, stop: Any, emit: Callable[[Any], None]) -> None:
+    """The first line stands apart, because LLVM unrolls the loop, and entering that costs more than a line."""
+    with builder.if_then(builder.icmp_signed(">", stop, _INT64(0))):
+        emit(_INT64(0))
+        with (
+            builder.if_then(builder.icmp_signed(">", stop, _INT64(_LANES)), likely=False),
+            cgutils.for_range_slice(builder, _INT64(_LANES), stop, _INT64(_LANES)) as (offset, _),
+        ):
+            emit(offset)
+
+
 def _prefetch(typing: Any, array: Any, row: Any) -> Any:
     """Asks for the cache lines of `array[row]`. A row that does not exist is harmless."""
 
@@ -40,8 +51,7 @@ def _prefetch(typing: Any, array: Any, row: Any) -> Any:
             builder.call(function, [address, _INT32(0), _INT32(3), _INT32(1)])
 
         if array.dtype == types.float32:
-            with cgutils.for_range_slice(builder, _INT64(0), width, _INT64(_LANES)) as (offset, _):
-                fetch(offset)
+            _for_each_line(builder, width, fetch)
         else:
             fetch(_INT64(0))
         return context.get_dummy_value()
@@ -64,8 +74,7 @@ def _row_operation(add: bool) -> Callable[..., Any]:
                 builder.store(values, destination, align=4)
 
             lines = builder.and_(width, _INT64(-_LANES))
-            with cgutils.for_range_slice(builder, _INT64(0), lines, _INT64(_LANES)) as (offset, _):
-                move(offset, _LANES)
+            _for_each_line(builder, lines, lambda offset: move(offset, _LANES))
             with builder.if_then(builder.icmp_signed("!=", lines, width)):
                 for lanes in (8, 4, 2, 1):
                     with builder.if_then(
@@ -90,6 +99,18 @@ def _pick(typing: Any, condition: Any, first: Any, second: Any) -> Any:
     return types.int64(types.boolean, types.int64, types.int64), emit
 
 
+def _rewrite(typing: Any, array: Any, at: Any) -> Any:
+    """Writes to a byte without changing it, whatever other threads do to it."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        zero = ir.IntType(8)(0)
+        builder.cmpxchg(_row_start(context, builder, array, *args)[0], zero, zero, "monotonic")
+        return context.get_dummy_value()
+
+    return types.void(array, types.int64), emit
+
+
+rewrite = intrinsic(_rewrite)
 pick = intrinsic(_pick)
 prefetch = intrinsic(_prefetch)
 copy_row = intrinsic(_row_operation(add=False))

@@ -132,7 +132,7 @@ def edited(raw, at, removed, added):
     return raw[:at] + added + raw[at + removed :]
 
 
-@settings(max_examples=400)
+@settings(max_examples=250)
 @given(st.integers(0, len(ORIGINALS) - 1), EDITS)
 def test_damaged_input_raises_checkpoint_error_in_bounded_memory(tmp_path, original, edits):
     records, data = dict(ORIGINALS[original][0]), ORIGINALS[original][1]

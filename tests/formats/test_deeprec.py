@@ -165,6 +165,11 @@ class TestIncrements:
         with pytest.raises(kv.CheckpointError, match="no full checkpoint before it"):
             kv.open_checkpoint(run, step=3)
 
+    def test_an_increment_of_another_model_is_refused(self, run):
+        BundleBuilder().increment("x", [3], 1).save(run / ".incremental_checkpoint/incremental_model.ckpt-12")
+        with pytest.raises(kv.CheckpointError, match=r"ckpt-12\.index changes 'x'"):
+            kv.open_checkpoint(run)
+
     def test_an_unversioned_increment_counts_as_an_update(self, run):
         BundleBuilder().increment("e", [3], 1).save(run / ".incremental_checkpoint/incremental_model.ckpt-12")
         assert load(run, "e").ages.tolist() == [2, 3, 0, 2]

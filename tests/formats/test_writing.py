@@ -183,6 +183,16 @@ def test_a_write_that_stops_among_the_moves_does_not_look_whole(tmp_path, monkey
     assert list(kv.write_checkpoint(Source(new=[1]), tmp_path, format, overwrite=True).tables) == ["new"]
 
 
+def test_of_two_writers_at_once_only_one_succeeds(tmp_path):
+    def interfere(rows):
+        if not list(tmp_path.glob("*-keys")):
+            kv.write_checkpoint(Source(other=[1]), tmp_path, "tfra")
+
+    with pytest.raises(kv.CheckpointError, match="Another process"):
+        kv.write_checkpoint(Source(first=KEYS, last=KEYS), tmp_path, "tfra", progress=interfere)
+    assert list(kv.open_checkpoint(tmp_path).tables) == ["other"]
+
+
 @pytest.mark.parametrize("old", FORMATS)
 @pytest.mark.parametrize("new", ["keras-kv-ckpt", "easyrec", "tfra", "parquet"])
 def test_overwriting_replaces_checkpoints_and_nothing_else(tmp_path, old, new):

@@ -27,7 +27,11 @@ def staged(destination: Location, replaced: Sequence[Path] = (), marked: bool = 
     is_new = not destination.names() and not destination.exists()
     stage = destination / f".kv-ckpt-{secrets.token_hex(6)}"
     try:
+        (stage / INCOMPLETE).publish(b"")
         yield stage
+        if not (stage / INCOMPLETE).exists():
+            raise CheckpointError(f"Another process has written to {destination} meanwhile.")
+        (stage / INCOMPLETE).remove()
         if marked:
             (destination / INCOMPLETE).publish(b"")
         remove(destination, replaced)
@@ -54,6 +58,7 @@ def files_in(folder: Folder) -> list[Path]:
 
 
 def clear(stage: Location) -> None:
+    (stage / INCOMPLETE).remove()  # first, so that a writer that is still at work finds out
     folder = Folder(stage)
     for name in folder.folders:
         clear(stage / name)

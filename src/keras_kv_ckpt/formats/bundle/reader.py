@@ -90,7 +90,7 @@ class Bundle:
         names = ["global_step"] if "global_step" in self else filter(_ITERATIONS.fullmatch, self.names)
         counters = [name for name in names if self.entry(name).dtype in ("int32", "int64")]
         steps = {int(next(array.ints(1))[0]) for array in map(self.array, counters) if not array.shape}
-        return steps.pop() if len(steps) == 1 else None
+        return steps.pop() if len(steps) == 1 and min(steps) >= 0 else None
 
     @cached_property
     def variables(self) -> dict[str, str]:

@@ -33,6 +33,14 @@ _INCREMENT = (*(f"-sparse_incr_{suffix[1:]}" for suffix in ADMITTED[:4]), "-incr
 def read_tables(save: Save) -> Tables:
     units = {match[1] for name in save.bundle.names if (match := _MARK.fullmatch(name))}
     units = {unit for unit in units if any(unit + suffix in save.bundle for suffix in ADMITTED[:2])}
+    for increment in save.increments:
+        changed = {
+            name.removesuffix(_INCREMENT[3]) for name in increment.names if name.endswith(_INCREMENT[3])
+        }
+        if strangers := sorted(changed - units):
+            raise DamagedCheckpointError(
+                f"{increment.url} changes {strangers[0]!r}, which {save.bundle.url} lacks: it is stale."
+            )
     # table -> slot's label ("" for the rows) -> partition -> unit
     found: dict[str, dict[str, dict[int, str]]] = defaultdict(lambda: defaultdict(dict))
     for unit in sorted(units):

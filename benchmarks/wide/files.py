@@ -42,7 +42,7 @@ def background() -> Iterator[Result]:
 
         def note(epoch: int, logs: dict) -> None:
             times["before" if epoch < 30 else "during"].append(500 * (time.perf_counter() - began[-1]))
-            model.stop_training = bool(kv.list_checkpoints(folder))
+            model.stop_training = any(Path(folder).glob("*/manifest.json"))  # `list_checkpoints` would wait
 
         timer = keras.callbacks.LambdaCallback(lambda *_: began.append(time.perf_counter()), note)
         callbacks = [timer, kv.KvCheckpoint(folder, save_freq=60)]

@@ -57,7 +57,7 @@ def each(function: Callable[[Item], Result], items: Sequence[Item], total_cost: 
         finally:
             _busy.sharing = False
 
-    futures = [_pool.submit(work) for _ in range(helpers)]
+    futures = [future for _ in range(helpers) if (future := in_background(work))]
     try:
         work()
     finally:
@@ -79,7 +79,10 @@ def in_ranges(function: Callable[[int, int], Result], size: int, values_per_row:
 
 def in_background(function: Callable[[], None]) -> Future[None] | None:
     """Starts work that may as well be left undone, if there is a core for it."""
-    return _pool.submit(function) if _threads > 1 else None
+    try:
+        return _pool.submit(function) if _threads > 1 else None
+    except RuntimeError:  # the main thread has ended, and a save is finishing
+        return None
 
 
 _threads: int

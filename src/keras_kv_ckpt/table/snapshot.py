@@ -1,5 +1,6 @@
 """A table as it was at one step, read while training goes on."""
 
+import contextlib
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
@@ -9,6 +10,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
+from keras_kv_ckpt.table import parallel
 from keras_kv_ckpt.table.kernels import snapshot as kernels
 from keras_kv_ckpt.table.kernels.layout import HIGH, SNAPSHOT_HIGH, SNAPSHOT_SINCE, UNDO_SIZE
 from keras_kv_ckpt.table.keys import BUCKETS
@@ -16,7 +18,7 @@ from keras_kv_ckpt.table.records import Records
 from keras_kv_ckpt.table.rows import Floats, Ints, Keys, Rows, Section
 from keras_kv_ckpt.table.store import Store
 
-_SCAN = 1 << 15  # rows looked at under one hold of the lock
+_SCAN = 1 << 15  # rows looked at in one go, for which an update may have to wait
 
 
 class SectionSnapshot:
@@ -55,29 +57,33 @@ class SectionSnapshot:
             return np.empty(0, np.int64)
         removed = np.sort(np.concatenate(self._removals))
         gone = np.append(True, removed[1:] != removed[:-1])
-        for _, keys in self._scan():
+        for _, keys in self._scan(0, self._high):
             at = np.minimum(np.searchsorted(removed, keys), len(removed) - 1)
             gone[at[removed[at] == keys]] = False
         return removed.compress(gone)
 
     def read(self, start: int, stop: int, out: Rows | None = None) -> Rows:
-        """Copies records into `out`, or new arrays. Raises `FloatingPointError` if any is not finite."""
+        """Copies records into `out`, with the slots that it has. Raises `FloatingPointError` on NaN."""
         rows = self._sort()[1][start:stop]
         chunk = Rows.empty(len(rows), self.dim, self.slots) if out is None else out[: len(rows)]
         assert chunk.counts is not None
         assert chunk.ages is not None
         places = np.empty(len(rows), np.int64)
-        targets = [chunk.values, *(chunk.slots[name] for name in self.slots)]
-        with self._lock:
-            store = self._open_store()
-            (meta, *columns), (undo_meta, *undo) = store.records.columns, store.undo.columns
+        targets = {"row": chunk.values} | {
+            name: chunk.slots[name] for name in self.slots if name in chunk.slots
+        }
+        with self._reading() as store:
+            meta = store.records.columns[0], store.undo.columns[0]
             kernels.read_meta(
-                meta, undo_meta, rows, self._mark, self._clock, places, chunk.keys, chunk.counts, chunk.ages
+                *meta, rows, self._mark, self._clock, places, chunk.keys, chunk.counts, chunk.ages
             )
-            for i, target in enumerate(targets):
-                kernels.read_column(columns[i], undo[i], places, target)
-            del meta, columns, undo_meta, undo
-        for name, target in zip(("row", *self.slots), targets, strict=True):
+            del meta  # a view would keep the records from growing
+            for column, name in enumerate(("row", *self.slots), 1):
+                if name in targets:
+                    kernels.read_column(
+                        store.records.columns[column], store.undo.columns[column], places, targets[name]
+                    )
+        for name, target in targets.items():
             if not kernels.all_finite(target.reshape(-1).view(np.int32)):
                 key = chunk.keys[~np.isfinite(target).all(axis=1)][0]
                 raise FloatingPointError(f"The {name} of key {key} holds NaN or infinity")
@@ -86,35 +92,45 @@ class SectionSnapshot:
     def _sort(self) -> tuple[Ints, NDArray[np.int32]]:
         with self._sorting:
             if self._sorted is None:
-                # A full snapshot scans twice, so as to hold no more than 4 bytes per record.
-                scanned = None if self.whole else [(rows.copy(), keys.copy()) for rows, keys in self._scan()]
-                starts = np.zeros(BUCKETS + 1, np.int64)
-                for _, keys in scanned or self._scan():
-                    kernels.count_buckets(keys, starts[1:])
-                starts = np.cumsum(starts)
-                cursors, order = starts.copy(), np.empty(starts[-1], np.int32)
-                for rows, keys in scanned or self._scan():
-                    kernels.sort_into_buckets(keys, rows, cursors, order)
-                self._sorted = starts, order
+                self._sorted = self._count_and_place()
             return self._sorted
 
-    def _scan(self) -> Iterator[tuple[Ints, Keys]]:
-        rows, keys = np.empty((2, min(_SCAN, self._high)), np.int64)
-        for start in range(0, self._high, _SCAN):
-            stop = min(start + _SCAN, self._high)
-            with self._lock:
-                store = self._open_store()
-                size = kernels.select(
-                    store.records.columns[0],
-                    store.undo.columns[0],
-                    start,
-                    stop,
-                    self._since,
-                    self._mark,
-                    rows,
-                    keys,
-                )
+    def _count_and_place(self) -> tuple[Ints, NDArray[np.int32]]:
+        """A counting sort by bucket, with a stretch of rows for each thread."""
+        parts = range(min(parallel.threads(), 1 + self._high // _SCAN))
+        edges = [self._high * i // len(parts) for i in range(len(parts) + 1)]
+        sizes = np.zeros((len(parts), BUCKETS), np.int64)
+        kept: list[list[tuple[Ints, Keys]]] = [[] for _ in parts]
+
+        def count(part: int) -> None:
+            for rows, keys in self._scan(edges[part], edges[part + 1]):
+                kernels.count_buckets(keys, sizes[part])
+                if not self.whole:  # a whole one scans twice, so as to hold only 4 bytes per record
+                    kept[part].append((rows.copy(), keys.copy()))
+
+        parallel.each(count, parts, self._high)
+        starts = np.append(0, np.cumsum(sizes.sum(axis=0)))
+        cursors, order = starts[:-1] + np.cumsum(sizes, axis=0) - sizes, np.empty(starts[-1], np.int32)
+
+        def place(part: int) -> None:
+            for rows, keys in kept[part] or self._scan(edges[part], edges[part + 1]):
+                kernels.sort_into_buckets(keys, rows, cursors[part], order)
+
+        parallel.each(place, parts, len(order))
+        return starts, order
+
+    def _scan(self, start: int, stop: int) -> Iterator[tuple[Ints, Keys]]:
+        rows, keys = np.empty((2, min(_SCAN, stop - start)), np.int64)
+        for first in range(start, stop, _SCAN):
+            span = first, min(first + _SCAN, stop), self._since, self._mark
+            with self._reading() as store:
+                size = kernels.select(store.records.columns[0], store.undo.columns[0], *span, rows, keys)
             yield rows[:size], keys[:size]
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[Store]:
+        with self._open_store().readers.reading(self._lock):
+            yield self._open_store()
 
     def _open_store(self) -> Store:
         if self._store is None:
@@ -123,6 +139,7 @@ class SectionSnapshot:
 
     def release(self) -> None:
         store, self._store, self._sorted = self._open_store(), None, None
+        store.readers.wait()
         store.state[SNAPSHOT_HIGH] = 0
         store.undo = store.records
 

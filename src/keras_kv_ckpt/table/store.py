@@ -28,6 +28,7 @@ from keras_kv_ckpt.table.kernels.layout import (
     UPDATED,
 )
 from keras_kv_ckpt.table.memory import for_kernels
+from keras_kv_ckpt.table.readers import Readers
 from keras_kv_ckpt.table.records import Records
 from keras_kv_ckpt.table.rows import Floats, Ints, Keys, Rows
 
@@ -60,6 +61,7 @@ class Store:
         self.index = Index(self.state)
         self.records = Records(self.dim, 0)
         self.undo = self.records  # never written while no snapshot is open
+        self.readers = Readers()
         self.slots: dict[str, float] = {}
         self.removals: deque[tuple[int, Keys]] = deque()
         self._removals_size = 0
@@ -116,6 +118,7 @@ class Store:
             raise MemoryError(
                 f"A table holds at most {MAX_RECORDS:,} rows per worker. Set `max_rows`, or add workers."
             )
+        self.readers.wait()
         self._version = object()
         self.index.reserve(incoming)
         self.records.reserve(len(self) + incoming)
@@ -149,6 +152,7 @@ class Store:
 
     def _touch(self, rows: Ints) -> None:
         if self.state[SNAPSHOT_HIGH]:
+            self.readers.wait()
             self.undo.reserve(int(self.state[UNDO_SIZE]) + len(rows))
         kernels.touch(self.state, self.records.columns, self.undo.columns, rows)
 
@@ -180,12 +184,14 @@ class Store:
         )
 
     def counts(self, keys: Keys) -> Ints:
+        if not len(self):
+            return np.zeros(len(keys), np.int64)
         rows = self.find(keys).rows
-        counts = np.zeros(len(keys), np.int64)
-        counts[rows >= 0] = self.meta[rows[rows >= 0], COUNT]
-        return counts
+        return np.where(rows >= 0, self.meta[rows, COUNT], 0)
 
     def remove_keys(self, keys: Keys) -> int:
+        if not len(self):
+            return 0
         rows = self.find(keys).rows
         return self.remove_rows(rows[rows >= 0])
 

@@ -12,7 +12,7 @@ from keras_kv_ckpt.errors import whole_number
 from keras_kv_ckpt.table import eviction, parallel, rules
 from keras_kv_ckpt.table.gradient import Distinct, Gradient
 from keras_kv_ckpt.table.kernels import records, update
-from keras_kv_ckpt.table.kernels.layout import COUNT, KEY, UPDATED
+from keras_kv_ckpt.table.kernels.layout import COUNT, FREE, KEY, UPDATED
 from keras_kv_ckpt.table.keys import as_keys, owners_of
 from keras_kv_ckpt.table.memory import aligned_empty, for_kernels
 from keras_kv_ckpt.table.rows import MAX_DIM, Floats, Ints, Keys, Mask, Rows
@@ -77,8 +77,12 @@ class KvTable(TableState):
         """The keys that have a row, in no particular order."""
         with self._lock:
             self.check_usable()
-            store = self._stores["rows"]
-            return np.asarray(store.meta[store.live_rows(), KEY])
+            meta = self._stores["rows"].meta
+            return (
+                np.array(meta[:, KEY])
+                if len(meta) == len(self)
+                else meta[:, KEY].compress(meta[:, COUNT] != FREE)
+            )
 
     def items(self) -> Iterator[Rows]:
         """Yields copies of the rows, with their slots, counts and ages, in chunks of a few megabytes."""

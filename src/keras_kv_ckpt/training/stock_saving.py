@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from keras_kv_ckpt.errors import CheckpointError
-from keras_kv_ckpt.table.rows import SECTIONS, Rows, chunk_rows
+from keras_kv_ckpt.table.rows import SECTIONS, Keys, Rows, chunk_rows
 from keras_kv_ckpt.table.table import KvTable
 
 _VERSION = 1
@@ -82,11 +82,18 @@ def check_records(table: KvTable, records: Any) -> None:
         )
 
 
+def _missing_from(wanted: Keys, keys: Keys) -> Keys:
+    # Rows keep their order, so as a rule these are just the ones that have come since `to_records`.
+    if np.array_equal(wanted, keys[: len(wanted)]):
+        return keys[len(wanted) :]
+    return keys.compress(~np.isin(keys, wanted, assume_unique=True))
+
+
 def from_records(table: KvTable, records: Any) -> None:
     check_records(table, records)
     if table.fault is None:
         keys, loading = table.keys(), table.loading(clear=False)
-        stale = keys[~np.isin(keys, records["key"], assume_unique=True)]
+        stale = _missing_from(records["key"], keys)
     else:
         stale, loading = np.empty(0, np.int64), table.loading(table.clock, table.slots)
     with loading:

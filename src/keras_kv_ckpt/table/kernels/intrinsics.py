@@ -27,7 +27,7 @@ def _row_start(context: Any, builder: Any, kind: Any, array: Any, row: Any) -> t
 
 
 def _for_each_line(builder: Any, stop: Any, emit: Callable[[Any], None]) -> None:
-    """The first line stands apart, because LLVM unrolls the loop, and entering that costs more than a line."""
+    """The first line stands apart, because entering the loop, once unrolled, costs more than a line."""
     with builder.if_then(builder.icmp_signed(">", stop, _INT64(0))):
         emit(_INT64(0))
         with (

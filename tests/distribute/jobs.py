@@ -138,6 +138,7 @@ def rough_edges(strategy, folder, late):
     facts["refusals"] = []
     for route in (
         lambda: layers[0].table.lookup(np.arange(9)),
+        lambda: strategy.run(kv.KvEmbedding(2), args=(np.arange(9),)),
         model.get_weights,
         lambda: model.save(f"{folder}/m{os.getpid()}.keras"),
         lambda: kv.export(model, f"{folder}/e"),

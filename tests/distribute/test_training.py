@@ -50,7 +50,8 @@ def test_uneven_batches_idle_workers_and_a_late_worker_all_finish(tmp_path):
         assert facts["finite"]
         np.testing.assert_allclose(facts["predictions"], first["eager"], atol=1e-5)
         assert "call the layer" in facts["refusals"][0]
-        assert ["kv.restore" in message for message in facts["refusals"][1:]] == [True] * 3
+        assert "inside `with strategy.scope():`" in facts["refusals"][1]
+        assert ["kv.restore" in message for message in facts["refusals"][2:]] == [True] * 3
 
 
 def test_the_stock_strategy_is_refused():

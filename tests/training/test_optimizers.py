@@ -193,3 +193,30 @@ def test_optimizers_that_take_turns_raise():
     second.apply([gradient], layer.trainable_weights)
     with pytest.raises(ValueError, match="keeps the slots of only one"):
         first.apply([gradient], layer.trainable_weights)
+
+
+def test_a_layers_own_optimizer_may_be_the_compiled_one():
+    shared = opt.Adam(0.05)
+    layer, reference = twins(optimizer=shared)
+    models = [model_around(layer), model_around(reference)]
+    for model, optimizer in zip(models, [shared, opt.Adam(0.05)], strict=True):
+        model.compile(optimizer, "mse", run_eagerly=True)
+        fit(model)
+    assert_alike(layer, reference, *models)
+
+
+@pytest.mark.parametrize("also_directly", [False, True])
+def test_a_regularizer_that_cannot_see_a_lookup_raises(also_directly):
+    class Nested(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.rows = kv.KvEmbedding(2, embeddings_regularizer="l2")
+            self.inner = tf.function(self.rows.call)
+
+        def call(self, ids):
+            return self.inner(ids) + (self.rows(ids) if also_directly else 0)
+
+    model = Nested()
+    model.compile("sgd", "mse")
+    with pytest.raises(ValueError, match="Remove that inner"):
+        model.fit(KEYS, np.ones((6, 2)), verbose=0)

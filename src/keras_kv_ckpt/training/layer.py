@@ -124,6 +124,14 @@ class KvEmbedding(internals.WatchedLayer):
         return self.embeddings.table
 
     def call(self, ids: Any, id_weights: Any = None) -> Any:
+        if (
+            tf.distribute.has_strategy()
+            and workers_of(tf.distribute.get_strategy()) is not self.embeddings.workers
+        ):
+            raise ValueError(
+                f"The layer {self.name!r} was made outside the scope of the strategy that runs it, so its rows "
+                "are not shared out among these workers. Make it inside `with strategy.scope():`."
+            )
         if self.combiner is not None:
             return self._pool(pooling.as_bags(ids, id_weights), self.combiner)
         if id_weights is not None:

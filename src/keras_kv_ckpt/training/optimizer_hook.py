@@ -40,7 +40,7 @@ def apply(
         else:
             by_trainer[anchor.own_optimizer or optimizer].append((anchor, _as_slices(anchor, grad)))
             if anchor.regularizer is not None:
-                anchor.regularizer.on_update()
+                anchor.regularizer.on_update(anchor.path)
     for trainer in by_trainer:
         row_rules.rule_of(trainer)
         replicas.check_optimizer(trainer)
@@ -54,7 +54,7 @@ def apply(
     norm = tf.zeros(())
     for trainer, tables in by_trainer.items():
         dense = zip(dense_grads, dense_variables, strict=True) if trainer is optimizer else ()
-        result = _update(trainer, tables, _squared_norm(trainer, dense), optimizer.loss_scale_factor)
+        result = _update(trainer, tables, _squared_norm(trainer, dense), optimizer)
         if trainer is optimizer:
             norm = result
     if clips_sums:
@@ -102,12 +102,11 @@ def _update(
     optimizer: keras.Optimizer,
     tables: TableGradients,
     dense_squares: tf.Tensor | float,
-    loss_scale: float | None,
+    caller: keras.Optimizer,
 ) -> tf.Tensor:
     """Trains all of one optimizer's tables in one callback, and returns the norm of their gradients."""
     anchors = [anchor for anchor, _ in tables]
-    update = RowUpdate(optimizer, anchors, loss_scale)
-    is_own = optimizer is anchors[0].own_optimizer
+    update = RowUpdate(optimizer, anchors, caller.loss_scale_factor)
 
     def run_once(slices: list[tf.IndexedSlices], dense_squares: tf.Tensor | float) -> tf.Tensor:
         settings = row_rules.settings_of(optimizer) | {
@@ -128,12 +127,11 @@ def _update(
 
         inputs = [tf.convert_to_tensor(settings[name]) for name in changing]
         (norm,) = host.write(callback, inputs + [tensor for part in parts for tensor in part], [tf.float32])
+        if optimizer is not caller:  # a layer's own, which Keras never sees
+            internals.batches_applied(optimizer).assign_add(1)
         return norm
 
-    norm = replicas.run_once(run_once, [slices for _, slices in tables], dense_squares)
-    if is_own:
-        internals.batches_applied(optimizer).assign_add(1)
-    return norm
+    return replicas.run_once(run_once, [slices for _, slices in tables], dense_squares)
 
 
 def _tensors_of(slices: tf.IndexedSlices) -> tuple[tf.Tensor, ...]:

@@ -1,6 +1,7 @@
 """`embeddings_regularizer`, which sees the distinct rows of a batch as if they were the whole matrix."""
 
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -21,21 +22,30 @@ class BatchRegularizer(threading.local):
     def __init__(self, regularizer: Any, mask_zero: bool) -> None:
         self._regularizer, self._mask_zero = regularizer, mask_zero
         self._lookups: list[tuple[tf.Tensor, tf.Tensor]] = []
-        self._is_spent = False
+        self._is_spent = self._has_missed_rows = False
 
     def on_forward_pass(self) -> None:
         # A training step may call two towers that share the table, each as a pass of its own.
         if self._is_spent or not internals.tape_is_recording():
-            self._lookups, self._is_spent = [], False
+            self._lookups, self._is_spent, self._has_missed_rows = [], False, False
 
-    def on_update(self) -> None:
+    def on_update(self, path: str) -> None:
         self._is_spent = True
+        if self._has_missed_rows:
+            raise ValueError(
+                f"The `embeddings_regularizer` of {path!r} cannot see rows that are looked up inside another "
+                "`tf.function` than the loss. Remove that inner `tf.function`."
+            )
 
     def record(self, keys: tf.Tensor, rows: tf.Tensor) -> None:
-        self._lookups = [*self._current(), (tf.reshape(keys, [-1]), tf.reshape(rows, [-1, rows.shape[-1]]))]
+        if not internals.is_inferring_shapes():
+            self._lookups.append((tf.reshape(keys, [-1]), tf.reshape(rows, [-1, rows.shape[-1]])))
 
     def __call__(self, anchor: object) -> tf.Tensor:
-        lookups, self._is_spent = self._current(), True
+        graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+        lookups = [pair for pair in self._lookups if _graph_of(pair[0]) is graph]
+        is_nested = any(graph in _outer_graphs(_graph_of(keys)) for keys, _ in self._lookups)
+        self._is_spent, self._has_missed_rows = True, is_nested or not lookups
         if not lookups:
             return tf.zeros(())
         keys, rows = (tf.concat(parts, 0) for parts in zip(*lookups, strict=True))
@@ -52,10 +62,11 @@ class BatchRegularizer(threading.local):
         # Keras averages this loss over the replicas.
         return self._regularizer(tf.gather(rows, tf.boolean_mask(firsts, counted))) * replicas.count()
 
-    def _current(self) -> list[tuple[tf.Tensor, tf.Tensor]]:
-        graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
-        return [
-            pair
-            for pair in self._lookups
-            if (pair[0].graph if tf.is_symbolic_tensor(pair[0]) else None) is graph
-        ]
+
+def _graph_of(tensor: tf.Tensor) -> tf.Graph | None:
+    return tensor.graph if tf.is_symbolic_tensor(tensor) else None
+
+
+def _outer_graphs(graph: tf.Graph | None) -> Iterator[tf.Graph]:
+    while (graph := getattr(graph, "outer_graph", None)) is not None:
+        yield graph

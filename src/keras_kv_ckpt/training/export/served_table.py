@@ -68,13 +68,11 @@ def _copy(table: KvTable) -> tuple[Keys, Floats]:
         rows = aligned_empty((len(keys), table.dim))
         keys[:extra] = 0
         rows[:extra] = table.lookup(keys[:extra])
-        step = chunk_rows(table.dim, len(section.slots))
-        scratch = Rows.empty(min(step, section.total), table.dim, section.slots)
+        step = chunk_rows(table.dim)
+        counts, ages = np.empty((2, min(step, section.total)), np.int64)
         for start in range(0, section.total, step):
             rest = slice(extra + start, None)
-            section.read(
-                start, start + step, Rows(keys[rest], rows[rest], scratch.slots, scratch.counts, scratch.ages)
-            )
+            section.read(start, start + step, Rows(keys[rest], rows[rest], {}, counts, ages))
     return keys, rows
 
 

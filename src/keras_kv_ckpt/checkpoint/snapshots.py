@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from keras_kv_ckpt.table.snapshot import SectionSnapshot, Snapshot
 
 _TABLES_AT_ONCE = 4  # so that the syncs of small files overlap
-_COPYING_THREADS = 2  # one copies under the table's lock while the other checks and hashes
+_COPYING_THREADS = 2  # enough to keep a fast disk busy, and more would take the cores from training
 
 
 def write_snapshots(

@@ -2,7 +2,7 @@
 
     python .ci/notebooks.py [--write] [notebook ...]
 
-`--write` stores the new outputs in the notebooks.
+`--write` stores the new outputs in the notebooks, with paths relative to their scratch folder.
 """
 
 import re
@@ -18,12 +18,16 @@ from nbclient import NotebookClient
 _LOCAL_PATH = re.compile(
     "|".join(re.escape(f"{folder}/") for folder in (ROOT, Path.home(), tempfile.gettempdir()))
 )
+_SCRATCH_FOLDER = re.compile(re.escape(tempfile.gettempdir()) + r"/notebook-\w+/")
+
+
+def outputs_of(notebook):
+    return [output for cell in notebook.cells for output in cell.get("outputs", [])]
 
 
 def faults(notebook):
-    cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
-    outputs = [output for cell in cells for output in cell.outputs]
-    if any(cell.execution_count is None for cell in cells):
+    outputs = outputs_of(notebook)
+    if any(cell.execution_count is None for cell in notebook.cells if cell.cell_type == "code"):
         yield "has a cell that was not run"
     if not any("image/png" in output.get("data", {}) for output in outputs):
         yield "has no plot"
@@ -41,6 +45,9 @@ def check(path, write):
     client = NotebookClient(notebook, timeout=600, record_timing=False, coalesce_streams=True)
     client.execute(cwd=path.parent)
     print(f"{path.name} ran in {time.monotonic() - start:.0f} s", flush=True)
+    for output in outputs_of(notebook):
+        if output.output_type == "stream":
+            output.text = _SCRATCH_FOLDER.sub("", output.text)
     if write:
         nbformat.write(notebook, path)
     return found + [f"{path.name} {fault}" for fault in faults(notebook)]

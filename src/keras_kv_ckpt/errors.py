@@ -11,6 +11,11 @@ class DamagedCheckpointError(CheckpointError):
     """A file of a checkpoint is missing, cut or changed. An earlier checkpoint may still be whole."""
 
 
+def missing_extra(extra: str, package: str) -> str:
+    """What to tell a user who lacks `package`, which the optional dependencies `extra` bring."""
+    return f'This needs {package}. In a clone of keras-kv-ckpt, run: pip install ".[{extra}]"'
+
+
 def whole_number(name: str, value: object, minimum: int = 1, maximum: int | None = None) -> int:
     """Returns the argument `name` as an `int`, or raises with what is allowed."""
     if isinstance(value, numbers.Integral) and not isinstance(value, bool):

@@ -1,4 +1,5 @@
 import contextlib
+import importlib
 import os
 import re
 import shlex
@@ -86,3 +87,17 @@ def test_a_terminal_gets_a_progress_bar(run):
                 drawn += more
         assert process.stdout.read().startswith(b'{\n  "ok": true')
     assert b"100%" in drawn
+
+
+@pytest.mark.parametrize(
+    ("extra", "module", "arguments"),
+    [
+        ("s3", "s3fs", ["inspect", "s3://bucket/ckpt"]),
+        ("redis", "redis", ["publish", "ckpt", "unix://no.sock"]),
+        ("parquet", "pyarrow.compute", ["convert", "ckpt", "out", "--to=parquet"]),
+    ],
+)
+def test_a_missing_extra_names_the_command_that_installs_it(cli, run, monkeypatch, extra, module, arguments):
+    monkeypatch.setitem(sys.modules, module, None)
+    monkeypatch.setattr(importlib.import_module("fsspec.registry"), "registry", {})  # it remembers imports
+    cli(*arguments).fails(4, f'pip install ".[{extra}]"')

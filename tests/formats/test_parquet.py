@@ -1,5 +1,3 @@
-import sys
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -100,9 +98,3 @@ def test_damage_is_found(tmp_path):
     file.unlink()
     with pytest.raises(kv.CheckpointError, match=r"Part 1 of the 3 .* is missing"):
         kv.open_checkpoint(tmp_path)
-
-
-def test_without_pyarrow_the_error_says_how_to_get_it(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "pyarrow.compute", None)
-    with pytest.raises(ImportError, match=r'pip install "\.\[parquet\]"'):
-        kv.write_checkpoint(kv.open_checkpoint(SOURCE), tmp_path, "parquet")

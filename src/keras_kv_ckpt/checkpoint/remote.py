@@ -10,7 +10,7 @@ from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
 from keras_kv_ckpt.checkpoint.storage import ABSENT, UNFINISHED, Location, Write, locate
-from keras_kv_ckpt.errors import CheckpointError
+from keras_kv_ckpt.errors import CheckpointError, missing_extra
 
 
 class RemoteLocation(Location):
@@ -119,7 +119,7 @@ def locate_url(url: str) -> Location:
         filesystem, path = url_to_fs(url)
     except (ImportError, ValueError, OSError) as error:
         lacks_s3fs = isinstance(error, ImportError) and url.startswith(("s3://", "s3a://"))
-        cause = "it needs s3fs. Run: pip install 'keras-kv-ckpt[s3]'" if lacks_s3fs else error
+        cause = missing_extra("s3", "s3fs") if lacks_s3fs else error
         raise CheckpointError(f"Cannot open {url}: {cause}") from error
     if isinstance(filesystem, LocalFileSystem):
         return locate(path)

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
+from keras_kv_ckpt.errors import missing_extra
+
 if TYPE_CHECKING:
     from redis import Redis
 
@@ -31,7 +33,7 @@ class Server:
         try:
             import redis
         except ImportError as error:
-            raise ImportError("Redis needs its client: pip install 'keras-kv-ckpt[redis]'") from error
+            raise ImportError(missing_extra("redis", "redis-py")) from error
         self._failures = redis.RedisError
         self._is_ours = not isinstance(server, redis.Redis)
         self._pool: Any = server.connection_pool if isinstance(server, redis.Redis) else _pool_of(server)

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from keras_kv_ckpt.errors import missing_extra
+
 SUFFIX = ".parquet"
 METADATA = b"keras-kv-ckpt"
 KEY, VECTOR, COUNT, AGE, SLOT = "key", "vector", "count", "age", "slot_"
@@ -12,8 +14,5 @@ def import_pyarrow() -> Any:
         import pyarrow.compute
         import pyarrow.parquet
     except ImportError as error:
-        raise ImportError(
-            "Parquet needs pyarrow: pip install 'keras-kv-ckpt[parquet]', "
-            'or in a checkout: pip install ".[parquet]"'
-        ) from error
+        raise ImportError(missing_extra("parquet", "pyarrow")) from error
     return pyarrow

@@ -105,3 +105,8 @@ def test_names_cannot_steer_the_terminal(cli, run, tmp_path):
     save(Writer(tmp_path / "odd"), {name: run.tables["items"]})
     assert "[bold]é\\x1b[2J\\n" in cli("inspect", "odd").out
     assert list(cli("inspect", "odd", "--json").json["tables"]) == [name]
+
+
+def test_a_dash_is_no_destination(cli, run, tmp_path):
+    cli("convert", "ckpt", "-").fails(2, "standard output")
+    assert not (tmp_path / "-").exists()

@@ -40,8 +40,16 @@ def test_one_table_can_be_one_file(tmp_path):
 
 def test_overwriting_spares_other_parquet_files(tmp_path):
     clicks = write(tmp_path / "clicks.parquet", user=[1], item=[2])
-    kv.write_checkpoint(kv.open_checkpoint(SOURCE), tmp_path, "parquet", overwrite=True)
+    written = kv.write_checkpoint(kv.open_checkpoint(SOURCE), tmp_path, "parquet", overwrite=True)
+    assert list(written.tables) == ["user_emb", "user_emb_2"]
     assert pq.read_table(clicks).to_pydict() == {"user": [1], "item": [2]}
+
+
+def test_a_file_is_not_replaced_by_some_of_its_columns(tmp_path):
+    file = write(tmp_path / "items.parquet", id=[1], embedding=[[1.0]], title=["a"])
+    with pytest.raises(kv.CheckpointError, match="holds the source"):
+        kv.write_checkpoint(kv.open_checkpoint(file), file, "parquet", overwrite=True)
+    assert "title" in pq.read_schema(file).names
 
 
 def test_a_frame_of_ids_and_lists_is_a_table(tmp_path):

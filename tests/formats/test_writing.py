@@ -234,3 +234,33 @@ def test_an_object_store_is_written_and_read(s3_url, format):
 def test_bad_arguments_are_named(tmp_path, options):
     with pytest.raises(ValueError, match=f"`{list(options)[-1]}`"):
         kv.write_checkpoint(Source(t=[1]), tmp_path, **options)
+
+
+@pytest.mark.parametrize("format", ["tfra", "keras-kv-ckpt"])
+def test_a_models_folder_of_tables_is_not_replaced_by_some_of_them(tmp_path, format):
+    folder = sample("tfra-fs-adam", tmp_path)
+    source, before = kv.open_checkpoint(folder), contents(folder)
+    with pytest.raises(kv.CheckpointError, match="holds the source"):
+        kv.write_checkpoint(
+            source, folder / "TFRADynamicEmbedding", format, tables=["user_emb"], overwrite=True
+        )
+    assert contents(folder) == before
+
+
+@pytest.mark.parametrize("options", [{"tables": ["a"]}, {"slots": False}, {"format": "parquet"}])
+def test_our_checkpoint_is_not_replaced_by_a_part_of_itself(tmp_path, options):
+    source = kv.write_checkpoint(Source(a=[1], b=[2]), tmp_path)
+    before = contents(tmp_path)
+    with pytest.raises(kv.CheckpointError, match="holds the source"):
+        kv.write_checkpoint(source, tmp_path, overwrite=True, **options)
+    with pytest.raises(FileExistsError, match="a single checkpoint"):
+        kv.write_checkpoint(source, source.path, overwrite=True, **options)
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize(("format", "name"), [("parquet", "t.parquet"), ("deeprec", "checkpoint")])
+def test_a_users_file_is_not_replaced_by_one_of_the_same_name(tmp_path, format, name):
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(kv.CheckpointError, match=f"{name} is in the way"):
+        kv.write_checkpoint(Source(t=[1]), tmp_path, format, overwrite=True)
+    assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [(name, "mine")]

@@ -69,7 +69,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return int(app(arguments, prog_name="kv-ckpt", standalone_mode=False) or Code.OK)
         except typer.TyperException as error:
             command = getattr(getattr(error, "ctx", None), "command_path", "kv-ckpt")
-            complain(f"{error.format_message().rstrip('.')}. See `{command} --help`.")
+            message = error.format_message().rstrip(".")
+            complain(f"{message}{'' if message.endswith('?') else '.'} See `{command} --help`.")
             return Code.USAGE
         except tuple(_CODES) as error:
             complain(_with_options(str(error) or type(error).__name__))

@@ -122,6 +122,8 @@ def convert(
 
 
 def _write(source: Checkpoint, destination: str, format: str, as_json: bool, **options: Any) -> None:
+    if destination == "-":
+        raise ValueError("A checkpoint cannot go to standard output. Give a path, such as ./- for that name.")
     with progress_bar("Writing", total_rows(source, options.get("tables"))) as advance:
         written = write_checkpoint(source, destination, format, progress=advance, **options)
     rows = {name: table.rows for name, table in written.tables.items()}

@@ -86,6 +86,7 @@ class Part(ABC):
     """Rows that were saved together: one worker's file, or one partition."""
 
     name: str
+    url: str
     size: int
     nbytes: int
 
@@ -105,7 +106,7 @@ class ArrayPart(Part):
     """Row `i` of `values` belongs to key `i`. `keys` is a range where they follow from the position."""
 
     def __init__(self, keys: Array | range, values: Array) -> None:
-        self.keys, self.values = keys, values
+        self.keys, self.values, self.url = keys, values, values.file.url
         self.name, self.size, self.nbytes = str(values), values.rows, values.nbytes
         if not values.shape:
             raise DamagedCheckpointError(f"{values} is a scalar, where rows are expected.")

@@ -9,6 +9,7 @@ from keras_kv_ckpt.checkpoint.shard import Layout
 from keras_kv_ckpt.checkpoint.spill import Spill
 from keras_kv_ckpt.errors import CheckpointError
 from keras_kv_ckpt.formats import join
+from keras_kv_ckpt.formats.arrays import Part
 from keras_kv_ckpt.formats.duplicates import count_distinct, require_unique
 from keras_kv_ckpt.formats.hints import Spelling
 from keras_kv_ckpt.formats.slots import initial_value
@@ -76,14 +77,14 @@ class ForeignCheckpoint(Checkpoint):
             self.tables.saved(next(iter(tables)))
 
     @property
+    def parts(self) -> list[Part]:
+        """Those of the tables that can be read."""
+        return [part for table in self.tables.readable().values() for part in table.parts]
+
+    @property
     def nbytes(self) -> int:
         """The bytes of the keys, rows and slots of the tables that can be read."""
-        return sum(
-            part.nbytes
-            for table in self.tables.readable().values()
-            for layers in (*table.variables, [table.waiting])
-            for part in parts_of(layers)
-        )
+        return sum(part.nbytes for part in self.parts)
 
     def read_share(
         self, name: str, share: Share, initial: Mapping[str, float] | None = None
@@ -129,7 +130,7 @@ class ForeignCheckpoint(Checkpoint):
             for layer in (layer for layers in (*distinct, [table.waiting]) for layer in layers):
                 require_unique(layer, Share())
             size = chunk_rows(table.dim, len(table.inline_slots))
-            for part in (part for layers in (*table.variables, [table.waiting]) for part in parts_of(layers)):
+            for part in table.parts:
                 done = reported = 0
                 for rows in part.read_rows(size):
                     done += len(rows)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from itertools import starmap
 
 from keras_kv_ckpt.checkpoint.base import Checkpoint
 from keras_kv_ckpt.checkpoint.directory import is_native, open_native
@@ -92,7 +93,7 @@ def _open_foreign(location: Location, step: int | None, hints: Hints) -> Foreign
     if _STANDS_FOR_FOLDER.fullmatch(name):
         return _open_folder(parent, step, hints)
     if parquet.is_parquet(name):
-        return parquet.open_files(location, {location: parent.files[name]})
+        return parquet.open_files(location, [parquet.File(location, parent.files[name])])
     raise _NothingHereError(location)
 
 
@@ -118,7 +119,7 @@ def _open_folder(folder: Folder, step: int | None, hints: Hints) -> ForeignCheck
             folder / max(steps, key=lambda name: (steps[name] == step, steps[name])), step, hints
         )
     if files := parquet.find_files(folder):
-        return parquet.open_files(folder.location, files)
+        return parquet.open_files(folder.location, starmap(parquet.File, files.items()))
     if saves.prefixes(folder):
         return _open_model_directory(folder, step, hints)
     raise _NothingHereError(folder.location)

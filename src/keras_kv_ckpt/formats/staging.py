@@ -23,7 +23,10 @@ Path = tuple[str, ...]
 
 @contextmanager
 def staged(destination: Location, replaced: Sequence[Path] = (), marked: bool = True) -> Iterator[Location]:
-    """Gives a folder to write in. Unless the block raises, its files then take the place of `replaced`."""
+    """Gives a folder to write in. Unless the block raises, its files then take the place of `replaced`.
+
+    One file alone need not be `marked`.
+    """
     is_new = not destination.names() and not destination.exists()
     stage = destination / f".kv-ckpt-{secrets.token_hex(6)}"
     try:
@@ -32,16 +35,15 @@ def staged(destination: Location, replaced: Sequence[Path] = (), marked: bool = 
         if not (stage / INCOMPLETE).exists():
             raise CheckpointError(f"Another process has written to {destination} meanwhile.")
         (stage / INCOMPLETE).remove()
+        new = files_in(Folder(stage))
+        _refuse_collisions(destination, set(new) - set(replaced))
         if marked:
             (destination / INCOMPLETE).publish(b"")
-        remove(destination, replaced)
-        new = files_in(Folder(stage))
+            remove(destination, replaced)  # a lone file is replaced by its move, in one step
         for rank in sorted(set(map(_rank, new))):
             paths = [path for path in new if _rank(path) == rank]
             list(
-                ordered_map(
-                    lambda path: _at(stage, path).move_to(_at(destination, path)), paths, stage.threads
-                )
+                ordered_map(lambda path: at(stage, path).move_to(at(destination, path)), paths, stage.threads)
             )
         if marked:
             (destination / INCOMPLETE).remove()
@@ -68,9 +70,18 @@ def clear(stage: Location) -> None:
 
 def remove(folder: Location, paths: Sequence[Path]) -> None:
     for path in sorted(paths, key=_rank, reverse=True):
-        _at(folder, path).remove()
+        at(folder, path).remove()
     for inner in sorted({path[:depth] for path in paths for depth in range(1, len(path))}, reverse=True):
-        _at(folder, inner).remove_if_empty()
+        at(folder, inner).remove_if_empty()
+
+
+def _refuse_collisions(destination: Location, paths: set[Path]) -> None:
+    listings = {inner: set(at(destination, inner).names()) for inner in {path[:-1] for path in paths}}
+    if taken := sorted(path for path in paths if path[-1] in listings[path[:-1]]):
+        raise CheckpointError(
+            f"{at(destination, taken[0])} is in the way, and is not known to be part of a checkpoint. "
+            "Move it, or write to another folder."
+        )
 
 
 def _rank(path: Path) -> int:
@@ -79,7 +90,7 @@ def _rank(path: Path) -> int:
     return 3 if name == "checkpoint" else 2 if name.endswith(".index") else name.endswith(("-keys", ".key"))
 
 
-def _at(folder: Location, path: Path) -> Location:
+def at(folder: Location, path: Path) -> Location:
     for name in path:
         folder /= name
     return folder

@@ -33,6 +33,10 @@ class Table:
     def variables(self) -> list[Layers]:
         return [self.rows, *self.slots.values()]
 
+    @property
+    def parts(self) -> list[Part]:
+        return [part for layers in (*self.variables, [self.waiting]) for part in parts_of(layers)]
+
 
 Tables = dict[str, Table | UnreadableTableError]
 

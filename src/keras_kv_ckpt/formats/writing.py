@@ -14,13 +14,14 @@ from keras_kv_ckpt.formats.deeprec import writer as deeprec
 from keras_kv_ckpt.formats.easyrec import writer as easyrec
 from keras_kv_ckpt.formats.easyrec.reader import FOLDER_SUFFIX, PART_FILE
 from keras_kv_ckpt.formats.folder import Folder
-from keras_kv_ckpt.formats.foreign import listed_names
+from keras_kv_ckpt.formats.foreign import ForeignCheckpoint, listed_names
 from keras_kv_ckpt.formats.job import Job
 from keras_kv_ckpt.formats.model_directory import BUNDLE_FILE, INCREMENTS, STATE_FILE
 from keras_kv_ckpt.formats.note import NOTE
 from keras_kv_ckpt.formats.opening import open_checkpoint
 from keras_kv_ckpt.formats.parquet import SUFFIX, import_pyarrow
 from keras_kv_ckpt.formats.parquet import writer as parquet
+from keras_kv_ckpt.formats.parquet.reader import open_files
 from keras_kv_ckpt.formats.tfra import writer as tfra
 from keras_kv_ckpt.formats.tfra.files import SHARD, TABLE_FILE
 from keras_kv_ckpt.formats.tfra.reader import FOLDER_NAME
@@ -90,15 +91,18 @@ def write_checkpoint(
     if not overwrite and (is_file or folder.files or folder.folders != stages):
         raise FileExistsError(f"{location} is not empty. Pass `overwrite=True` to replace its checkpoints.")
     if format == "parquet" and location.name.endswith(SUFFIX) and _fits_one_file(job, folder):
-        with staging.staged(location.parent, marked=False) as stage:
+        _refuse_own_source(source, location.parent, [(location.name,)])
+        with staging.staged(location.parent, [(location.name,)], marked=False) as stage:
             parquet.write(replace(job, folder=stage), location.name)
         return open_checkpoint(location.url)
-    if is_file or "saved_model.pb" in folder.files:
-        raise FileExistsError(f"{location} is a file or a SavedModel, but this needs a folder of its own.")
+    if is_file or "saved_model.pb" in folder.files or ID.fullmatch(location.name):
+        raise FileExistsError(
+            f"{location} is a file, a SavedModel or a single checkpoint, but this needs a folder of its own."
+        )
     ours, theirs = [match[0] for match in folder.folder_matches(ID)], _foreign_files(folder)
     theirs += parquet.written_files(folder) if format == "parquet" else []
-    if theirs or (ours and format != FORMAT):
-        _refuse_own_source(source, location)
+    is_whole_copy = format == FORMAT and slots and len(names) == len(source.tables)
+    _refuse_own_source(source, location, theirs if is_whole_copy else [*theirs, *((name,) for name in ours)])
     for name in stages:
         staging.clear(location / name)
     if format == FORMAT:
@@ -117,6 +121,8 @@ def write_checkpoint(
         _WRITERS[format](replace(job, folder=stage))
     for name in reversed(ours):
         remove_checkpoint(location / name)
+    if format == "parquet":  # without the user's other Parquet files
+        return open_files(location, parquet.written_files(Folder(location)).values())
     return open_checkpoint(location.url)
 
 
@@ -146,12 +152,13 @@ def _fits_one_file(job: Job, folder: Folder) -> bool:
     return len(job.source.tables) == 1 and job.shards in (None, 1) and not (folder.files or folder.folders)
 
 
-def _refuse_own_source(source: Checkpoint, destination: Location) -> None:
-    place = locate(source.path)
-    if destination.url in (place.url, place.parent.url, place.parent.parent.url):
+def _refuse_own_source(source: Checkpoint, folder: Location, replaced: Iterable[staging.Path]) -> None:
+    """Raises if one of the files or checkpoints that are to be `replaced` is the source's."""
+    own = {part.url for part in source.parts} if isinstance(source, ForeignCheckpoint) else {source.path}
+    if any(staging.at(folder, path).url in own for path in replaced):
         raise CheckpointError(
-            f"{destination} holds the source. Only its tables are written, so replacing it would lose the "
-            "rest of the model. Write to another folder."
+            f"{folder} holds the source, and replacing it would lose all that is not written again, such "
+            "as other tables or dense weights. Write to another place."
         )
 
 

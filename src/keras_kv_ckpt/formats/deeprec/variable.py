@@ -172,6 +172,7 @@ class _Filtered(Part):
     def __init__(self, bundle: Bundle, unit: str, now: int | None) -> None:
         keys, *others = (unit + suffix for suffix in FILTERED if suffix)
         self.keys = bundle.array(keys)
+        self.url = self.keys.file.url
         _integers(bundle, keys, self.keys.rows)
         self.name, self.size, self.nbytes = str(self.keys), self.keys.rows, self.keys.nbytes
         self.statistics = _Statistics(bundle, others, self.size, now)

@@ -4,7 +4,7 @@ import io
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -38,10 +38,9 @@ def find_files(folder: Folder) -> dict[Location, int]:
     return files
 
 
-def open_files(location: Location, files: Mapping[Location, int]) -> ForeignCheckpoint:
+def open_files(location: Location, files: Iterable["File"]) -> ForeignCheckpoint:
     by_table: dict[str, list[File]] = defaultdict(list)
-    for path, size in files.items():
-        file = File(path, size)
+    for file in files:
         by_table[file.table].append(file)
     steps = {file.step for its_files in by_table.values() for file in its_files}
     tables: Tables = {name: described(_table, its_files) for name, its_files in by_table.items()}
@@ -97,6 +96,7 @@ class File:
             self.schema, self.rows = file.schema_arrow, file.metadata.num_rows
             note = json.loads((self.schema.metadata or {}).get(METADATA, "{}"))
             stem = location.parent.name if _PART.fullmatch(location.name) else location.name
+            self.is_ours = bool(note)
             self.table = str(note.get("table", stem.removesuffix(SUFFIX)))
             self.step = None if note.get("step") is None else whole_number("step", note["step"], minimum=0)
             self.mask_zero = bool(note.get("mask_zero"))
@@ -122,7 +122,8 @@ class File:
 
 class _ParquetPart(Part):
     def __init__(self, file: File) -> None:
-        self.file, self.name, self.size, self.nbytes = file, file.location.url, file.rows, file.size
+        self.file, self.size, self.nbytes = file, file.rows, file.size
+        self.name = self.url = file.location.url
         types = import_pyarrow().types
         kinds = {field.name: field.type for field in file.schema}
         integers = [name for name, kind in kinds.items() if types.is_integer(kind)]

@@ -15,6 +15,7 @@ from keras_kv_ckpt.checkpoint.base import TableInfo
 from keras_kv_ckpt.checkpoint.shard import Layout
 from keras_kv_ckpt.checkpoint.storage import Location, Write
 from keras_kv_ckpt.errors import DamagedCheckpointError
+from keras_kv_ckpt.formats import staging
 from keras_kv_ckpt.formats.folder import Folder
 from keras_kv_ckpt.formats.job import Job, split
 from keras_kv_ckpt.formats.parquet import AGE, COUNT, KEY, METADATA, SLOT, SUFFIX, VECTOR, import_pyarrow
@@ -41,14 +42,14 @@ def write(job: Job, file_name: str | None = None) -> None:
                 _write_file(file, table, chunks, note | {"shard": shard, "shards": shards})
 
 
-def written_files(folder: Folder) -> list[tuple[str, ...]]:
-    """The folder's files that an earlier `write` left. Other Parquet files may be anyone's data."""
-    found: list[tuple[str, ...]] = []
+def written_files(folder: Folder) -> dict[staging.Path, File]:
+    """The folder's files that a `write` left. Other Parquet files may be anyone's data."""
+    found: dict[staging.Path, File] = {}
     for path, size in find_files(folder).items():
         with suppress(DamagedCheckpointError):
-            if METADATA in (File(path, size).schema.metadata or {}):
-                found.append(
-                    (path.name,) if path.parent.url == str(folder) else (path.parent.name, path.name)
+            if (file := File(path, size)).is_ours:
+                found[(path.name,) if path.parent.url == str(folder) else (path.parent.name, path.name)] = (
+                    file
                 )
     return found
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from keras.src.backend.common import symbolic_scope
+from keras.src.backend.common import global_state, symbolic_scope
 from keras.src.saving import saving_lib
 from keras.src.utils import io_utils, naming
 from tensorflow.python.eager import record
@@ -40,8 +40,34 @@ def updates_like(optimizer: keras.Optimizer, stock: type[keras.Optimizer]) -> bo
     )
 
 
-def tape_is_recording() -> bool:
-    return bool(record.could_possibly_record())
+def is_on_tape(tensor: tf.Tensor) -> bool:
+    """Whether a tape that is recording now knows `tensor`."""
+    return bool(record.should_record_backprop([tensor]))
+
+
+def is_tracing_dataset() -> bool:
+    """Whether this is a function for `Dataset.map` or the like, or one inside it."""
+    graph = tf.compat.v1.get_default_graph()
+    while graph is not None and not getattr(graph, "name", "").startswith("Dataset_"):
+        graph = getattr(graph, "outer_graph", None)
+    return graph is not None
+
+
+@contextlib.contextmanager
+def making_real_variables() -> Iterator[None]:
+    """Leaves the graph and the stateless scope in which Keras may run a model's `build`."""
+    scope = global_state.get_global_attribute("stateless_scope")
+    global_state.set_global_attribute("stateless_scope", None)
+    try:
+        with tf.init_scope():
+            yield
+    finally:
+        global_state.set_global_attribute("stateless_scope", scope)
+
+
+def serialize_shared(shared: Any) -> dict[str, Any]:
+    """A config from which `load_model` makes one object, however many layers have it in theirs."""
+    return {**keras.saving.serialize_keras_object(shared), "shared_object_id": id(shared)}
 
 
 def spool_archives_to_disk(is_large: Callable[[keras.Layer], bool]) -> None:
@@ -172,6 +198,11 @@ class EpochSource:
         vars(self._source).pop("_enumerate_iterator", None)
         if begin_epoch is not None:
             self._source._enumerate_iterator = begin_epoch
+
+    def forget_length(self) -> None:
+        """Keras cuts later epochs to the length of the first, if it had to find that out by reading."""
+        if self._source.steps_per_epoch is None:
+            self._source._num_batches = self._source.data_adapter.num_batches
 
     def abandon_epoch(self) -> None:
         """Stops the threads of a `PyDataset` whose epoch has begun and will not be run."""

@@ -47,6 +47,23 @@ def click_model(regularizer=None):
     return keras.Model(inputs, dense(keras.layers.Concatenate()(features)))
 
 
+class SubclassedModel(keras.Model):
+    """Sparse ids with weights, eviction by norm, and a layer with its own optimizer made in `build`."""
+
+    def build(self, shapes):
+        self.words = embedding("words", 2, min_norm=0.1, optimizer="nadam")
+        self.items = embedding("items", combiner="sqrtn")
+        self.dense = keras.layers.Dense(
+            1, kernel_initializer=keras.initializers.GlorotUniform(1), name="dense"
+        )
+        self.dense.build((None, 5))
+
+    def call(self, x):
+        ids = tf.sparse.from_dense(x["item"])
+        weights = ids.with_values(tf.cast(ids.values % 3, tf.float32))
+        return self.dense(tf.concat([self.words(x["word"]), self.items(ids, weights)], 1))
+
+
 def clicks(size=4 * BATCH, overflow=False):
     rng = np.random.default_rng(0)
     lengths = rng.integers(0, 4, size) * (np.arange(size) % BATCH < 10)  # only the first worker has tags
@@ -71,7 +88,13 @@ def outcome(model):
     return {"tables": tables, "kernel": model.get_layer("dense").kernel.numpy()}
 
 
+def by_variable():
+    rows = opt.RMSprop(0.02, momentum=0.5, centered=True, clipvalue=0.01)
+    return opt.MultiOptimizer(opt.OptimizerMap(opt.SGD(0.1), {".*embeddings": rows}))
+
+
 CASES = {
+    "subclassed": {"optimizer": by_variable, "make": lambda _: SubclassedModel()},
     "adam": {"optimizer": lambda: opt.Adam(0.05)},
     "several-steps": {
         "optimizer": lambda: opt.SGD(0.3, 0.5, global_clipnorm=0.1),
@@ -82,9 +105,9 @@ CASES = {
 }
 
 
-def train(strategy, optimizer, steps=1, regularizer=None, overflow=False):
+def train(strategy, optimizer, steps=1, regularizer=None, overflow=False, make=click_model):
     with strategy.scope():
-        model = click_model(regularizer)
+        model = make(regularizer)
         model.compile(optimizer(), "mse", steps_per_execution=steps)
     model.fit(clicks(overflow=overflow), epochs=2, shuffle=False, verbose=0)
     model.get_layer("words").table.evict()
@@ -94,6 +117,14 @@ def train(strategy, optimizer, steps=1, regularizer=None, overflow=False):
 
 def all_cases(strategy):
     return {name: train(strategy, **case) for name, case in CASES.items()}
+
+
+def plain_model(strategy):
+    with strategy.scope():
+        model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, kernel_initializer="zeros")])
+        model.compile("sgd", "mse", steps_per_execution=2)
+    model.fit(np.ones((12, 1)), np.arange(12), batch_size=4, shuffle=False, verbose=0)
+    return model.layers[0].kernel.numpy().item()
 
 
 def crowd_one_worker(strategy):
@@ -115,9 +146,8 @@ def rough_edges(strategy, folder, late):
         layers = [kv.KvEmbedding(2) for _ in range(40)]  # unseeded, and more than one exchange takes
         bounded = kv.KvEmbedding(2, max_rows=11)
         first = keras.layers.Add()([layer(ids) for layer in layers])
-        second = bounded(ids) + layers[0](
-            keras.ops.cast(first[:, 0] * 0, "int64") - 1
-        )  # must wait for `first`
+        after_first = keras.ops.cast(first[:, 0] * 0, "int64") - 1
+        second = bounded(ids) + layers[0](after_first)
         model = keras.Model(ids, first + second)
         model.compile("adam", "mse")
 
@@ -128,6 +158,7 @@ def rough_edges(strategy, folder, late):
     for size in (33, 43):  # the last batch leaves a worker without ids, or is uneven
         callbacks = [keras.callbacks.LambdaCallback(on_train_batch_begin=sleep)] if size == 33 else []
         model.fit(np.arange(size), np.ones((size, 2)), batch_size=16, callbacks=callbacks, verbose=0)
+    facts["plain"] = plain_model(strategy)
     facts["crowded"] = crowd_one_worker(strategy)
     facts["counts"] = layers[0].table.counts(np.arange(-1, 43))
     facts["bounded"] = len(bounded.table)
@@ -139,6 +170,10 @@ def rough_edges(strategy, folder, late):
     for route in (
         lambda: layers[0].table.lookup(np.arange(9)),
         lambda: strategy.run(kv.KvEmbedding(2), args=(np.arange(9),)),
+        lambda: tf.data.Dataset.range(3).map(layers[0]),
+        lambda: train(strategy, lambda: opt.SGD(gradient_accumulation_steps=2)),
+        lambda: train(strategy, opt.SGD, regularizer=lambda rows: tf.reduce_max(rows)),
+        lambda: model.save_weights(f"{folder}/w{os.getpid()}.weights.h5"),
         model.get_weights,
         lambda: model.save(f"{folder}/m{os.getpid()}.keras"),
         lambda: kv.export(model, f"{folder}/e"),

@@ -1,4 +1,7 @@
+import re
 import signal
+import subprocess
+import sys
 
 import pytest
 import tensorflow as tf
@@ -7,6 +10,7 @@ import keras_kv_ckpt as kv
 from tests.distribute import jobs
 from tests.distribute.cluster import Cluster
 from tests.distribute.comparing import assert_same
+from tests.processes import ROOT
 
 ALONE = tf.distribute.get_strategy()
 
@@ -50,3 +54,28 @@ def test_save_restore_and_warm_start_give_each_worker_its_share(unbroken, tmp_pa
     for name in wanted:
         assert_same([result[name] for result in results], wanted[name])
     assert wanted["restored"]["tables"] == unbroken[1]["tables"]
+
+
+def test_ctrl_c_on_one_worker_saves_on_all_with_several_steps_per_execution(tmp_path):
+    options = {"steps": 2, "save_freq": 2}
+    codes, logs = Cluster(
+        2, "checkpointed", folder=tmp_path / "broken", stop_at=6, how=signal.SIGINT, **options
+    ).wait()
+    assert all(codes), logs
+    assert all("KeyboardInterrupt" in log for log in logs), logs
+    assert 6 <= steps(tmp_path / "broken")[-1] < 16
+    assert_same(
+        [jobs.checkpointed(ALONE, tmp_path / "broken", **options)],
+        jobs.checkpointed(ALONE, tmp_path / "whole", **options),
+    )
+
+
+def test_the_example_resumes_on_another_number_of_workers():
+    script = ROOT / "examples" / "multi_worker.py"
+    printed = subprocess.run(
+        [sys.executable, script, "--workers", "2", "1"], capture_output=True, text=True, check=True
+    ).stdout
+    shares = [int(users.replace(",", "")) for users in re.findall(r"holds ([\d,]+) users", printed)]
+    assert shares[0] + shares[1] == shares[2]
+    assert abs(shares[0] / shares[1] - 1) < 0.1
+    assert "resumes at epoch 3" in printed

@@ -49,9 +49,17 @@ def test_uneven_batches_idle_workers_and_a_late_worker_all_finish(tmp_path):
     for facts in (first, second):
         assert facts["finite"]
         np.testing.assert_allclose(facts["predictions"], first["eager"], atol=1e-5)
-        assert "call the layer" in facts["refusals"][0]
-        assert "inside `with strategy.scope():`" in facts["refusals"][1]
-        assert ["kv.restore" in message for message in facts["refusals"][2:]] == [True] * 3
+        ways_out = [
+            "call the layer",
+            "strategy.scope",
+            "`tf.data`",
+            "larger batch",
+            "L1L2",
+            *["kv.restore"] * 4,
+        ]
+        for way_out, message in zip(ways_out, facts["refusals"], strict=True):
+            assert way_out in message
+        assert facts["plain"] == pytest.approx(jobs.plain_model(tf.distribute.get_strategy()))
 
 
 def test_the_stock_strategy_is_refused():

@@ -150,3 +150,28 @@ def test_names_that_tensorflow_would_confuse_are_refused(tmp_path):
     inputs = [keras.Input((), dtype="int64", name=name) for name in ("User", "user")]
     with pytest.raises(ValueError, match="served as 'user'"):
         kv.export(keras.Model(inputs, list(map(kv.KvEmbedding(2), inputs))), tmp_path)
+
+
+@pytest.mark.parametrize("dtype", ["int32", "float32"])
+def test_a_call_with_small_numbers_does_not_narrow_the_ids(tmp_path, dtype):
+    class Rows(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.rows = kv.KvEmbedding(2)
+
+        def call(self, ids):
+            return self.rows(ids)
+
+    model = Rows()
+    model.compile("sgd", "mse")
+    model.fit(np.array([2**40, 5]), np.ones((2, 2)), verbose=0)
+    model(tf.ones(3, dtype))
+    assert_close(
+        exported(model, tmp_path / "served").serve(np.array([2**40])), model.rows.table.lookup([2**40])
+    )
+
+
+def test_exporting_inside_a_strategys_scope_is_refused(tmp_path):
+    model = keras.Sequential([keras.Input((), dtype="int64"), kv.KvEmbedding(2)])
+    with tf.distribute.OneDeviceStrategy("CPU:0").scope(), pytest.raises(ValueError, match="outside"):
+        kv.export(model, tmp_path / "served")

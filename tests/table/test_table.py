@@ -7,6 +7,7 @@ from keras_kv_ckpt.table.initial import initial_rows, pool_rows
 from keras_kv_ckpt.table.keys import BUCKETS, as_keys, owned_buckets, owner_of_bucket
 from keras_kv_ckpt.table.rows import Rows
 from keras_kv_ckpt.table.table import KvTable
+from tests.processes import run_python
 
 
 def train(table, keys):
@@ -151,3 +152,22 @@ def test_a_snapshot_refuses_rows_that_are_not_finite():
     table.update([1, 9], [[1, 1], [1, np.nan]], rules.sgd(0.1))
     with table.snapshot() as snapshot, pytest.raises(FloatingPointError, match="key 9"):
         snapshot.sections["rows"].read(0, 2)
+
+
+def test_a_child_forked_during_training_can_look_up_with_threads():
+    printed = run_python("""
+        import os, signal, threading, numpy as np
+        from keras_kv_ckpt.table import rules
+        from keras_kv_ckpt.table.table import KvTable
+
+        table, keys = KvTable(16), np.arange(100_000)
+        step = lambda: table.update(keys, np.ones((len(keys), 16), "float32"), rules.sgd(1.0))
+        step(), table.lookup(keys)
+        threading.Thread(target=lambda: [step() for _ in range(300)], daemon=True).start()
+        for _ in range(5):
+            if not os.fork():
+                signal.alarm(60)
+                os._exit(len(np.unique(table.lookup(keys))) - 1)
+            print(os.wait()[1])
+    """)
+    assert printed.split() == ["0"] * 5

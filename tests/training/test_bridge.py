@@ -64,7 +64,8 @@ def test_xla_stays_off():
     assert not model.jit_compile
 
 
-def test_a_layer_made_in_build_trains():
+@pytest.mark.parametrize("symbolically", [False, True])
+def test_a_layer_made_in_build_trains(symbolically):
     class Late(keras.Model):
         def build(self, shape):
             self.rows = kv.KvEmbedding(2, optimizer="adagrad")
@@ -82,6 +83,8 @@ def test_a_layer_made_in_build_trains():
 
     model = Outer()
     model.compile("sgd", "mse")
+    if symbolically:
+        model(keras.Input((), dtype="int64"))
     model.fit(KEYS, np.ones((6, 2)), batch_size=4, verbose=0)
     layer = model.late.rows
     assert sorted(layer.table.keys()) == sorted(KEYS)

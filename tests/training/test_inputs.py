@@ -174,3 +174,10 @@ def test_counts_are_occurrences_and_admit_keys():
     stepper(layer)(np.array([5, 5, 6, 5, 5]))
     assert layer.table.counts([5, 6]).tolist() == [4, 1]
     assert layer.table.keys().tolist() == [5]
+
+
+def test_strings_into_an_undeclared_input_name_the_way_out():
+    model = keras.Sequential([kv.KvEmbedding(2)])
+    model.compile("sgd", "mse")
+    with pytest.raises(ValueError, match='dtype="string"'):
+        model.fit(tf.constant(["a"]), np.ones((1, 2)), verbose=0)

@@ -193,6 +193,8 @@ def test_optimizers_that_take_turns_raise():
     second.apply([gradient], layer.trainable_weights)
     with pytest.raises(ValueError, match="keeps the slots of only one"):
         first.apply([gradient], layer.trainable_weights)
+    opt.Adam().apply([gradient], layer.trainable_weights)  # the refusal has cost nothing
+    assert layer.table.counts(7) == 3
 
 
 def test_a_layers_own_optimizer_may_be_the_compiled_one():
@@ -220,3 +222,35 @@ def test_a_regularizer_that_cannot_see_a_lookup_raises(also_directly):
     model.compile("sgd", "mse")
     with pytest.raises(ValueError, match="Remove that inner"):
         model.fit(KEYS, np.ones((6, 2)), verbose=0)
+
+
+@pytest.mark.parametrize("wrap", [lambda step: step, tf.function], ids=["eager", "graph"])
+def test_the_regularizer_takes_the_passes_on_the_tape_and_no_others(wrap):
+    layer = kv.KvEmbedding(
+        1, embeddings_initializer="ones", embeddings_regularizer=keras.regularizers.L2(1.0)
+    )
+    optimizer = opt.SGD(0.1)
+
+    @wrap
+    def step():
+        layer(tf.constant([1, 9]))
+        with tf.GradientTape():
+            layer(tf.constant([2, 8]))
+        with tf.GradientTape() as tape:
+            layer(tf.constant([1])), layer(tf.constant([2, 2]))
+            loss = tf.add_n(layer.losses)
+        optimizer.apply(tape.gradient(loss, layer.trainable_weights), layer.trainable_weights)
+
+    step()
+    assert layer.table.lookup([1, 2, 8, 9]).ravel() == pytest.approx([0.8, 0.8, 1, 1])
+
+
+@pytest.mark.parametrize(
+    "name", ["sgd", "adagrad", "adam", "adamw", "rmsprop", "ftrl", "adamax", "nadam", "adadelta", "lion"]
+)
+def test_each_optimizer_by_name_moves_the_rows(name):
+    layer, _ = twins()
+    model, start = model_around(layer), layer.table.lookup(KEYS)
+    model.compile(name, "mse", run_eagerly=True)
+    fit(model, steps=1)
+    assert (layer.table.lookup(KEYS) != start).any(axis=1).all()

@@ -173,6 +173,7 @@ REFUSED = {
     "tf.saved_model": (lambda model, path: tf.saved_model.save(model, path), "kv.export"),
     "export": (lambda model, path: model.export(path, verbose=False), "kv.export"),
     "state tree": (lambda model, path: model.get_state_tree(), "OrbaxCheckpoint"),
+    "set state tree": (lambda model, path: model.set_state_tree({}), "OrbaxCheckpoint"),
     "legacy h5": (lambda model, path: model.save(path + ".h5"), "name.keras"),
     "matrix": (lambda model, path: model.get_layer("table").set_weights([np.ones((9, 4))]), "upsert"),
 }
@@ -196,3 +197,15 @@ def test_weights_of_another_width_are_refused_and_leave_the_rows(tmp_path):
     with pytest.raises(ValueError, match="saved with 3"):
         narrow.load_weights(tmp_path / "model.weights.h5")
     assert narrow.layers[0].table.lookup(1).tolist() == [1, 2]
+
+
+def test_layers_that_share_their_own_optimizer_still_do_after_loading(tmp_path):
+    shared, ids = keras.optimizers.Adam(0.1), keras.Input((), dtype="int64")
+    model = keras.Model(ids, keras.layers.Add()([kv.KvEmbedding(1, optimizer=shared)(ids) for _ in range(2)]))
+    model.compile("sgd", "mse")
+    model.train_on_batch(KEYS, np.ones(6))
+    loaded = through_archive(model, tmp_path)
+    for each in (model, loaded):
+        each.train_on_batch(KEYS, np.ones(6))
+    assert loaded.layers[1].optimizer is loaded.layers[2].optimizer is not shared
+    assert state_of(loaded.layers[2].table) == state_of(model.layers[2].table)

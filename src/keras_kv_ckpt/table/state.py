@@ -1,7 +1,9 @@
 """A table's whole state, and the ways in and out of it that checkpoints use."""
 
 import contextlib
+import os
 import threading
+import weakref
 from collections.abc import Iterator, Mapping
 
 import numpy as np
@@ -17,6 +19,27 @@ from keras_kv_ckpt.table.store import Store
 
 _WAITING_PER_ROW = 4  # a waiting key costs about a quarter of a small row
 _MARKS_REMEMBERED = 16
+
+
+_locks: weakref.WeakSet[threading.Condition] = weakref.WeakSet()
+_forking = threading.local()
+
+
+def _hold_all_locks() -> None:
+    """A child would inherit a table that another thread has half changed, and locked for ever."""
+    _forking.held = contextlib.ExitStack()
+    for lock in sorted(_locks, key=id):
+        _forking.held.enter_context(lock)
+
+
+def _release_all_locks() -> None:
+    _forking.held.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_hold_all_locks, after_in_parent=_release_all_locks, after_in_child=_release_all_locks
+    )
 
 
 class TableState:
@@ -35,6 +58,7 @@ class TableState:
         self.fault: str | None = None
         self._pool = pool
         self._lock = threading.Condition(threading.RLock())
+        _locks.add(self._lock)
         self._epoch = 1
         self._snapshot: Snapshot | None = None
         self._bulk_loads: list[BulkLoad] = []

@@ -96,6 +96,12 @@ def _with_original_errors(stock: Callable[..., Any], model: keras.Model, *args: 
         if isinstance(model.distribute_strategy, MultiWorkerStrategy):
             raise lost_worker(error) from None
         raise
+    except tf.errors.UnimplementedError as error:
+        if "Cast string to float" in error.message and _anchors(model):
+            raise ValueError(
+                'The model takes floats, and was given strings. Declare `keras.Input(..., dtype="string")`.'
+            ) from error
+        raise
 
 
 def _loop_in_python(name: str, stock: Callable[..., Any], model: keras.Model, force: bool = False) -> Any:

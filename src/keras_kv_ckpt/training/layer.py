@@ -93,7 +93,7 @@ class KvEmbedding(internals.WatchedLayer):
         self.embeddings_initializer = keras.initializers.get(embeddings_initializer)
         self.embeddings_regularizer = keras.regularizers.get(embeddings_regularizer)
         self.mask_zero, self.combiner = mask_zero, combiner
-        with tf.init_scope():
+        with internals.making_real_variables():
             self.optimizer = keras.optimizers.get(optimizer)
         if self.optimizer is not None:
             row_rules.rule_of(self.optimizer)
@@ -129,8 +129,8 @@ class KvEmbedding(internals.WatchedLayer):
             and workers_of(tf.distribute.get_strategy()) is not self.embeddings.workers
         ):
             raise ValueError(
-                f"The layer {self.name!r} was made outside the scope of the strategy that runs it, so its rows "
-                "are not shared out among these workers. Make it inside `with strategy.scope():`."
+                f"The layer {self.name!r} was made outside the scope of the strategy that runs it, so its "
+                "rows are not shared out among these workers. Make it inside `with strategy.scope():`."
             )
         if self.combiner is not None:
             return self._pool(pooling.as_bags(ids, id_weights), self.combiner)
@@ -222,7 +222,7 @@ class KvEmbedding(internals.WatchedLayer):
             "embeddings_regularizer": keras.regularizers.serialize(self.embeddings_regularizer),
             "mask_zero": self.mask_zero,
             "combiner": self.combiner,
-            "optimizer": self.optimizer and keras.optimizers.serialize(self.optimizer),
+            "optimizer": self.optimizer and internals.serialize_shared(self.optimizer),
             "min_count": self.table.min_count,
             "ttl_steps": self.table.ttl_steps,
             "min_norm": self.table.min_norm,

@@ -76,8 +76,8 @@ def _as_slices(anchor: KvVariable, grad: Any) -> tf.IndexedSlices:
         return tf.IndexedSlices(grad, keys)
     raise ValueError(
         f"The gradient of the table {anchor.path!r} has lost its keys: it is a dense tensor, not "
-        "`tf.IndexedSlices`. Use the table through its layer alone. To change the gradient, change its "
-        "`values`, or use the optimizer's clipping."
+        "`tf.IndexedSlices`. Use the table through its layer alone, and outside `keras.remat`. To change "
+        "the gradient, change its `values`, or use the optimizer's clipping."
     )
 
 
@@ -123,7 +123,7 @@ def _update(
             remaining = iter(arrays)
             values = {name: next(remaining).item() for name in changing}
             host_slices = [Slices(*(next(remaining) for _ in range(size))) for size in sizes]
-            return [np.float32(update(host_slices, fixed | values))]
+            return [np.float32(update(host_slices, **fixed, **values))]
 
         inputs = [tf.convert_to_tensor(settings[name]) for name in changing]
         (norm,) = host.write(callback, inputs + [tensor for part in parts for tensor in part], [tf.float32])

@@ -1,7 +1,6 @@
 """`embeddings_regularizer`, which sees the distinct rows of a batch as if they were the whole matrix."""
 
 import threading
-from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -26,8 +25,13 @@ class BatchRegularizer(threading.local):
 
     def on_forward_pass(self) -> None:
         # A training step may call two towers that share the table, each as a pass of its own.
-        if self._is_spent or not internals.tape_is_recording():
-            self._lookups, self._is_spent, self._has_missed_rows = [], False, False
+        graph = _current_graph()
+        self._lookups = [
+            (keys, rows)
+            for keys, rows in ([] if self._is_spent else self._lookups)
+            if (internals.is_on_tape(rows) if graph is None else graph in _graphs_around(keys))
+        ]
+        self._is_spent = self._has_missed_rows = False
 
     def on_update(self, path: str) -> None:
         self._is_spent = True
@@ -42,9 +46,11 @@ class BatchRegularizer(threading.local):
             self._lookups.append((tf.reshape(keys, [-1]), tf.reshape(rows, [-1, rows.shape[-1]])))
 
     def __call__(self, anchor: object) -> tf.Tensor:
-        graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
-        lookups = [pair for pair in self._lookups if _graph_of(pair[0]) is graph]
-        is_nested = any(graph in _outer_graphs(_graph_of(keys)) for keys, _ in self._lookups)
+        graph = _current_graph()
+        lookups = [pair for pair in self._lookups if _graphs_around(pair[0])[0] is graph]
+        # Rows from a pass outside the tape would carry no gradient.
+        lookups = [pair for pair in lookups if internals.is_on_tape(pair[1])] or lookups
+        is_nested = any(graph in _graphs_around(keys)[1:] for keys, _ in self._lookups)
         self._is_spent, self._has_missed_rows = True, is_nested or not lookups
         if not lookups:
             return tf.zeros(())
@@ -63,10 +69,13 @@ class BatchRegularizer(threading.local):
         return self._regularizer(tf.gather(rows, tf.boolean_mask(firsts, counted))) * replicas.count()
 
 
-def _graph_of(tensor: tf.Tensor) -> tf.Graph | None:
-    return tensor.graph if tf.is_symbolic_tensor(tensor) else None
+def _current_graph() -> tf.Graph | None:
+    return None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
 
 
-def _outer_graphs(graph: tf.Graph | None) -> Iterator[tf.Graph]:
-    while (graph := getattr(graph, "outer_graph", None)) is not None:
-        yield graph
+def _graphs_around(tensor: tf.Tensor) -> list[tf.Graph | None]:
+    """Its own graph, which is `None` for an eager tensor, and then the outer ones."""
+    graphs = [tensor.graph if tf.is_symbolic_tensor(tensor) else None]
+    while (outer := getattr(graphs[-1], "outer_graph", None)) is not None:
+        graphs.append(outer)
+    return graphs

@@ -12,6 +12,7 @@ from keras_kv_ckpt import internals
 from keras_kv_ckpt.distribute import sharding, trimming
 from keras_kv_ckpt.table.interrupts import uninterrupted
 from keras_kv_ckpt.table.rows import Floats, Ints, Keys
+from keras_kv_ckpt.table.rules import Step
 from keras_kv_ckpt.table.table import each_table
 from keras_kv_ckpt.training import row_rules
 from keras_kv_ckpt.training.variable import KvVariable
@@ -41,16 +42,31 @@ class RowUpdate:
             for limit in (optimizer.clipnorm, optimizer.global_clipnorm, optimizer.clipvalue)
         )
 
-    def __call__(self, slices: Sequence[Slices], settings: dict[str, Any]) -> float:
+    def __call__(
+        self,
+        slices: Sequence[Slices],
+        batches: int,
+        weight_decay: float,
+        dense_squares: float,
+        **arguments: Any,
+    ) -> float:
         """Returns the norm of all the tables' gradients, if `global_clipnorm` needs it.
 
-        Beside the rule's arguments, `settings` has `batches` (applied so far), `weight_decay`, and
-        `dense_squares` (the squared norm of the other gradients).
+        `batches` have been applied so far, `dense_squares` is the squared norm of the other gradients, and
+        `arguments` are the rule's.
         """
         anchors = [anchor for reference in self._anchors if (anchor := reference()) is not None]
+        step, optimizer = self._rule(**arguments), self._optimizer()
+        step = step._replace(
+            limit=self._clipvalue or math.inf, decay=weight_decay * arguments["learning_rate"]
+        )
+        for anchor in anchors:
+            anchor.check_slot_owner(optimizer, step.slots)
         with uninterrupted():
             try:
-                return self._run(anchors, slices, **settings)
+                for anchor in anchors:
+                    anchor.claim_slots(optimizer, step.slots, has_trained=batches > 0)
+                return self._run(anchors, slices, step, batches, dense_squares)
             except Exception as error:
                 for anchor in anchors:
                     anchor.table.fault = anchor.table.fault or f"a training step failed half-way ({error})"
@@ -60,15 +76,11 @@ class RowUpdate:
         self,
         anchors: Sequence[KvVariable],
         slices: Sequence[Slices],
+        step: Step,
         batches: int,
-        weight_decay: float,
         dense_squares: float,
-        **arguments: Any,
     ) -> float:
-        step, optimizer, workers = self._rule(**arguments), self._optimizer(), anchors[0].workers
-        tables = [anchor.table for anchor in anchors]
-        for anchor in anchors:
-            anchor.claim_slots(optimizer, step.slots, has_trained=batches > 0)
+        tables, workers = [anchor.table for anchor in anchors], anchors[0].workers
         sizes = [len(part.keys) for part in slices]
         gradients = each_table(lambda i: tables[i].gradient(*slices[i]), tables, sizes)
         if workers.count > 1:
@@ -89,12 +101,8 @@ class RowUpdate:
                 squares[:] = squares.sum() + dense_squares
             scales = (self._scale * longest / np.maximum(np.sqrt(squares), longest)).tolist()
 
-        limit, decay = self._clipvalue or math.inf, weight_decay * arguments["learning_rate"]
-
         def apply(i: int) -> None:
-            tables[i].apply(
-                gradients[i], step._replace(scale=scales[i], limit=limit, decay=decay * self._decays[i])
-            )
+            tables[i].apply(gradients[i], step._replace(scale=scales[i], decay=step.decay * self._decays[i]))
 
         each_table(apply, tables, sizes)
         if workers.count > 1:

@@ -48,6 +48,14 @@ class KvVariable(internals.WatchedVariable):
         """The anchor that `variable` is, also if it comes as the bare `tf.Variable`."""
         return variable if isinstance(variable, KvVariable) else _anchors.get(id(variable))
 
+    def check_slot_owner(self, optimizer: keras.Optimizer, slots: Mapping[str, float]) -> None:
+        if slots and optimizer in self._former_owners:
+            raise ValueError(
+                f"The table {self.path!r} has been trained by another optimizer since {optimizer.name!r} "
+                "last did, and it keeps the slots of only one. Compile with a new optimizer, or give the "
+                "layer one for good with `KvEmbedding(..., optimizer=...)`."
+            )
+
     def claim_slots(self, optimizer: keras.Optimizer, slots: Mapping[str, float], has_trained: bool) -> None:
         """Makes the table's slots those of `optimizer`: a new one starts with new slots.
 
@@ -56,14 +64,9 @@ class KvVariable(internals.WatchedVariable):
         owner = self.slot_owner and self.slot_owner()
         if owner is optimizer:
             return
-        if slots and optimizer in self._former_owners:
-            raise ValueError(
-                f"The table {self.path!r} has been trained by another optimizer since {optimizer.name!r} "
-                "last did, and it keeps the slots of only one. Compile with a new optimizer, or give the "
-                "layer one for good with `KvEmbedding(..., optimizer=...)`."
-            )
         if owner is not None:
             self._former_owners.add(owner)
+        self._former_owners.discard(optimizer)
         self.table.set_slots(slots, keep=self.slot_owner is None and has_trained)
         self.slot_owner = weakref.ref(optimizer)
 

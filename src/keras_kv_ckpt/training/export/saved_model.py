@@ -39,6 +39,8 @@ def export(model: keras.Model, path: PathLike, *, input_signature: Any = None) -
     for weight in model.weights:
         if isinstance(weight, KvVariable):
             weight.require_whole_table("`kv.export`")
+    if tf.distribute.has_strategy():
+        raise ValueError("An export serves on one device. Call `kv.export` outside `strategy.scope()`.")
     signature = inputs.signature_of(model, input_signature)
     if not model.built:
         raise ValueError(f"The model {model.name!r} has no weights yet. Train it, or load its weights.")

@@ -5,6 +5,7 @@ import keras_kv_ckpt as kv
 from keras_kv_ckpt.checkpoint.writer import Writer
 from keras_kv_ckpt.formats.writing import FORMATS
 from tests.checkpoint.helpers import load, save, state
+from tests.formats.builders import BundleBuilder, easyrec_fixed, tfra_pair
 from tests.publish.helpers import USERS
 
 
@@ -110,3 +111,13 @@ def test_names_cannot_steer_the_terminal(cli, run, tmp_path):
 def test_a_dash_is_no_destination(cli, run, tmp_path):
     cli("convert", "ckpt", "-").fails(2, "standard output")
     assert not (tmp_path / "-").exists()
+
+
+def test_a_format_is_kept_only_so_that_its_model_finds_the_tables(cli, tmp_path):
+    tfra_pair(tmp_path / "variables", "t", range(5))
+    assert cli("compact", "variables", "out", "--dim", 4).code == 0
+    assert (tmp_path / "out/t_mht_1of1_rank0_size1-keys").exists()
+    easyrec_fixed(tmp_path / "fixed", "t", 9)
+    cli("reshard", "fixed", "no", "--shards", 2, "--dim", 4).fails(4, "fixed-size", "convert --to")
+    BundleBuilder(1).hash_table("t", range(5)).save(tmp_path / "hashed/model.ckpt-1")
+    cli("compact", "hashed", "no").fails(4, "HashTable")

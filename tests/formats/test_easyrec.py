@@ -124,11 +124,8 @@ def test_last_parts_that_all_variables_lack_are_missed_by_the_keys(parts, worker
     for rank in range(left, workers):
         for file in list(parts.glob(f"*-part-{rank}.*")):
             file.unlink()
-    if left == 1:  # one part of any keys is a whole table, as far as anyone can tell
-        assert kv.open_checkpoint(parts).tables["t"].rows == 125
-    else:
-        with pytest.raises(kv.CheckpointError, match=rf"part-2\.key is missing.*split for {workers}"):
-            kv.open_checkpoint(parts)
+    with pytest.raises(kv.CheckpointError, match=rf"part-{left}\.key is missing.*split for {workers}"):
+        kv.open_checkpoint(parts)
 
 
 def test_a_stale_last_part_is_refused(parts):
@@ -201,3 +198,11 @@ def test_slots_that_name_no_table_are_listed_on_their_own(parts):
     easyrec_variable(parts, "DynamicSlot/DummyVarHandle:0", KEYS)
     tables = kv.open_checkpoint(parts).tables
     assert {name: table.slots for name, table in tables.items()} == {"DynamicSlot": (), "t": ()}
+
+
+def test_a_note_settles_keys_that_only_look_like_one_workers(parts):
+    easyrec_table(parts, "t", range(0, 900, 3), workers=1)
+    with pytest.raises(kv.CheckpointError, match=r"part-1\.key is missing.* 3 workers.*kv-ckpt\.json"):
+        kv.open_checkpoint(parts)
+    (parts / "kv-ckpt.json").write_text('{"parts": 1}')
+    assert kv.open_checkpoint(parts).tables["t"].rows == 300

@@ -106,3 +106,11 @@ def test_damage_is_found(tmp_path):
     file.unlink()
     with pytest.raises(kv.CheckpointError, match=r"Part 1 of the 3 .* is missing"):
         kv.open_checkpoint(tmp_path)
+
+
+def test_a_persons_age_is_not_the_rows(tmp_path):
+    file = write(
+        tmp_path / "users.parquet", user=[1, 2], vector=[[1.0], [2.0]], age=[35, None], count=[-1, 0]
+    )
+    rows = load(file, "users")
+    assert (rows.keys.tolist(), rows.counts, rows.ages) == ([1, 2], None, None)

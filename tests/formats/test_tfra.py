@@ -254,3 +254,11 @@ def test_object_names_are_unescaped_in_one_pass(tmp_path):
 def test_a_gap_in_an_objects_shards_is_refused(tmp_path):
     with pytest.raises(kv.CheckpointError, match=r"ckpt\.index: shard 1 of .* is missing"):
         kv.open_checkpoint(objects([0, 2]).save(tmp_path / "ckpt"))
+
+
+@pytest.mark.parametrize("hints", [{}, {"key_dtype": "int64"}, {"value_dtype": "float32"}])
+@pytest.mark.parametrize("dim", [4, 8, 16, 64])
+def test_other_dtypes_never_make_up_for_a_wrong_dim(tmp_path, dim, hints):
+    tfra_pair(tmp_path, "t", range(10), dim=32)
+    with pytest.raises(kv.CheckpointError, match=f"dim={dim}"):
+        kv.open_checkpoint(tmp_path, dim=dim, **hints)

@@ -54,6 +54,7 @@ def test_tables_come_back_bit_for_bit(tmp_path, format, shards):
         ["accumulator"],
         ["accumulator", "linear"],
         ["velocity", "momentum"],
+        ["momentum", "norm"],
         ["velocity", "average_gradient", "momentum"],
         ["accumulated_grad", "accumulated_delta_var"],
     ],
@@ -83,7 +84,7 @@ def test_a_real_checkpoint_with_unjoined_slots_converts(tmp_path, format):
 def test_easyrec_gets_its_names_and_its_split(tmp_path):
     kv.write_checkpoint(Source(**{"in/user": [*KEYS, -1]}), tmp_path, "easyrec", shards=3)
     parts = tmp_path / "model.ckpt-500-embedding"
-    assert len(list(parts.iterdir())) == 3 * 3 * 2  # its loader would read any other file
+    assert len(list(parts.glob("*embed-*"))) == 3 * 3 * 2  # its loader reads any file with such a name
     for rank in range(3):
         keys = np.fromfile(parts / f"embed-in__user__DummyVarHandle:0-part-{rank}.key", "<i8")
         slot = parts / f"embed-in__user__DummyVarHandle__Adam_1__DummyVarHandle:0-part-{rank}.val"
@@ -264,3 +265,11 @@ def test_a_users_file_is_not_replaced_by_one_of_the_same_name(tmp_path, format, 
     with pytest.raises(kv.CheckpointError, match=f"{name} is in the way"):
         kv.write_checkpoint(Source(t=[1]), tmp_path, format, overwrite=True)
     assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [(name, "mine")]
+
+
+def test_any_lost_part_of_ours_is_noticed(tmp_path):
+    kv.write_checkpoint(Source(t=[1, 2]), tmp_path, "easyrec", shards=2)
+    for file in tmp_path.glob("*/*-part-1.*"):
+        file.unlink()
+    with pytest.raises(kv.CheckpointError, match=r"part-1\.key is missing"):
+        kv.open_checkpoint(tmp_path)

@@ -85,7 +85,7 @@ def _with_options(message: str) -> str:
     """The library's messages name Python arguments, such as `dim=`. This names their options."""
 
     def option(match: re.Match[str]) -> str:
-        name, value = match[1].replace("tables", "table").replace("_", "-"), match[2] or ""
+        name, value = match[1].replace("tables", "table").replace("_", "-"), (match[2] or "").strip("'")
         if value == "False":
             return f"`--no-{name}`"
         return f"`--{name}`" if value in ("", "True") else f"`--{name} {value}`"

@@ -22,6 +22,8 @@ from keras_kv_ckpt.cli.options import (
     total_rows,
 )
 from keras_kv_ckpt.cli.output import counted, progress_bar, show, show_json
+from keras_kv_ckpt.errors import CheckpointError
+from keras_kv_ckpt.formats.foreign import ForeignCheckpoint
 from keras_kv_ckpt.formats.parquet import SUFFIX
 from keras_kv_ckpt.formats.writing import FORMATS, write_checkpoint
 from keras_kv_ckpt.table.keys import BUCKETS
@@ -54,7 +56,7 @@ def compact(
     """
     source = open_source(path, step, best, hints_of(dim, key_dtype, value_dtype))
     shards = source.num_workers if isinstance(source, NativeCheckpoint) else None
-    _write(source, destination, source.format, as_json, shards=shards, overwrite=overwrite)
+    _write(source, destination, _format_of(source), as_json, shards=shards, overwrite=overwrite)
 
 
 def reshard(
@@ -76,10 +78,10 @@ def reshard(
     \b
     Examples:
       kv-ckpt reshard ckpt resharded --shards 8
-      kv-ckpt reshard easyrec/model out --shards 2 --dim 16
+      kv-ckpt reshard easyrec/model out --shards 2
     """
     source = open_source(path, step, best, hints_of(dim, key_dtype, value_dtype))
-    _write(source, destination, source.format, as_json, shards=shards, overwrite=overwrite)
+    _write(source, destination, _format_of(source), as_json, shards=shards, overwrite=overwrite)
 
 
 def convert(
@@ -119,6 +121,19 @@ def convert(
         slots=not no_slots,
         overwrite=overwrite,
     )
+
+
+def _format_of(source: Checkpoint) -> str:
+    """The format in which the model that saved `source` finds its tables again."""
+    if not isinstance(source, ForeignCheckpoint):
+        return source.format
+    variants = sorted({table.variant or source.format for table in source.tables.readable().values()})
+    if len(variants) > 1 or variants[0] not in FORMATS:
+        raise CheckpointError(
+            f"{source.path} has {' and '.join(variants)} tables, which cannot be written back as they are, "
+            "so its model would not find them. Choose a format, with `kv-ckpt convert --to`."
+        )
+    return variants[0]
 
 
 def _write(source: Checkpoint, destination: str, format: str, as_json: bool, **options: Any) -> None:

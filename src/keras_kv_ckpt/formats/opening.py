@@ -15,7 +15,6 @@ from keras_kv_ckpt.formats.easyrec import reader as easyrec
 from keras_kv_ckpt.formats.folder import Folder
 from keras_kv_ckpt.formats.foreign import ForeignCheckpoint, saved_name
 from keras_kv_ckpt.formats.hints import Dim, Dtype, Hints
-from keras_kv_ckpt.formats.note import read_dims
 from keras_kv_ckpt.formats.parquet import reader as parquet
 from keras_kv_ckpt.formats.staging import INCOMPLETE
 from keras_kv_ckpt.formats.tfra import reader as tfra
@@ -136,7 +135,7 @@ def _open_save(save: saves.Save, hints: Hints) -> ForeignCheckpoint:
     if tables := variable.read_tables(save) | hashtable.read_tables(bundle):
         return ForeignCheckpoint(path, "deeprec", save.step, tables)
     folder = tfra.folder_of(bundle)
-    if tables := tfra.read_tables(bundle, folder, hints, read_dims(folder) if folder else {}):
+    if tables := tfra.read_tables(bundle, folder, hints):
         return ForeignCheckpoint(path, "tfra", save.step, tables, tfra_spelling)
     raise CheckpointError(
         f"{path} is a TensorFlow checkpoint without tables of DeepRec or TFRA, and EasyRec's {parts} "
@@ -149,7 +148,9 @@ def _open_easyrec(folder: Folder, hints: Hints, save: saves.Save | None = None) 
         raise DamagedCheckpointError(f"{folder} has no `embed-*-part-*` files.")
     prefix = folder.location.name.removesuffix(easyrec.FOLDER_SUFFIX)
     is_named = prefix != folder.location.name
-    tables = easyrec.read_tables(folder, hints, read_dims(_complete(folder.parent)) if is_named else {})
+    if is_named:
+        _complete(folder.parent)
+    tables = easyrec.read_tables(folder, hints)
     step = save.step if save else saves.number_of(prefix) if is_named else None
     return ForeignCheckpoint((save or folder).location.url, "easyrec", step, tables, easyrec.spelling)
 
@@ -165,7 +166,7 @@ def _open_tfra_files(folder: Folder, hints: Hints) -> ForeignCheckpoint:
             prefixes = [prefix for prefix in prefixes if saves.number_of(prefix) == step]
         if prefixes:
             step = saves.step_of(bundle := Bundle(folder.parent, prefixes[0]))
-    tables = tfra.read_tables(bundle, folder, hints, read_dims(folder))
+    tables = tfra.read_tables(bundle, folder, hints)
     return ForeignCheckpoint(folder.location.url, "tfra", step, tables, tfra_spelling)
 
 

@@ -18,6 +18,7 @@ class Table:
         slots: Slots that were saved as tables of their own, with their own keys in their own order.
         inline_slots: Slots that come with the `rows`.
         waiting: Keys that were counted but not admitted.
+        variant: What it was saved as, unless that is what the writer of its checkpoint's format writes.
         check: Tests that need to read something, and so are put off until the table is read.
     """
 
@@ -27,6 +28,7 @@ class Table:
     inline_slots: tuple[str, ...] = ()
     waiting: Sequence[Part] = ()
     mask_zero: bool = False
+    variant: str = ""
     check: Callable[[], None] = lambda: None
 
     @property

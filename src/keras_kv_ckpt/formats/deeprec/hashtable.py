@@ -43,7 +43,7 @@ def _table(bundle: Bundle, name: str) -> Table:
     rows = parts(name)
     slot_parts = {slot: parts(tensor) for slot, tensor in slots.from_numbered(labels).items()}
     dim = common_dim(part for each in (rows, *slot_parts.values()) for part in each)
-    return Table(dim, [rows], {slot: [each] for slot, each in slot_parts.items()})
+    return Table(dim, [rows], {slot: [each] for slot, each in slot_parts.items()}, variant="HashTable")
 
 
 def _slices(bundle: Bundle, name: str) -> Slices:

@@ -13,7 +13,9 @@ from keras_kv_ckpt.formats import slots
 from keras_kv_ckpt.formats.arrays import Array, ArrayPart, UnreadableTableError
 from keras_kv_ckpt.formats.folder import Folder
 from keras_kv_ckpt.formats.hints import Hints
+from keras_kv_ckpt.formats.note import NOTE, read_note
 from keras_kv_ckpt.formats.table import Table, Tables, described, first_missing
+from keras_kv_ckpt.table.rows import Keys
 
 FOLDER_SUFFIX = "-embedding"
 PART_FILE = re.compile(r"embed-(.+)-part-(0|[1-9][0-9]{0,8})\.(key|val|bin)")
@@ -32,9 +34,8 @@ def part_file(variable: str, rank: int, extension: str) -> str:
     return f"embed-{variable}-part-{rank}.{extension}"
 
 
-def read_tables(folder: Folder, hints: Hints, written_dims: dict[str, int]) -> Tables:
-    """The folder's tables. `written_dims` are those that our own writer noted."""
-    files = _Files(folder)
+def read_tables(folder: Folder, hints: Hints) -> Tables:
+    files, note = _Files(folder), read_note(folder)
     slots_of: dict[str, dict[str, str]] = {}
     for variable in sorted(files.extensions, key=len):
         slot = _HASHED_SLOT.fullmatch(variable) or _FIXED_SLOT.fullmatch(variable)
@@ -51,10 +52,10 @@ def read_tables(folder: Folder, hints: Hints, written_dims: dict[str, int]) -> T
         name = spelling(variable).replace("__", "/")
         if name in tables:
             raise DamagedCheckpointError(f"{folder} has two variables for the table {name!r}.")
-        dim = written_dims.get(spelling(name)) or hints.of(name, spelling)[0]
+        dim = note.dims.get(spelling(name)) or hints.of(name, spelling)[0]
         named = slots.from_numbered(slots_of[variable], alphabetical=files.is_hashed(variable))
         tables[name] = described(files.table, name, variable, named, dim)
-    files.check_worker_count(is_ours=bool(written_dims))
+    files.check_worker_count(note.parts)
     return tables
 
 
@@ -100,31 +101,45 @@ class _Files:
         rows, *others = ([[read_part(each, rank, dim) for rank in range(self.workers)]] for each in variables)
         if not self.is_hashed(variable):
             self._check_sizes_are_equal([part for layers in (rows, *others) for part in layers[0]])
-        return Table(dim, rows, dict(zip(slot_variables, others, strict=True)))
+        variant = "" if self.is_hashed(variable) else "fixed-size"
+        return Table(dim, rows, dict(zip(slot_variables, others, strict=True)), variant=variant)
 
-    def check_worker_count(self, is_ours: bool) -> None:
-        """Finds last parts that every variable lacks, or has left over, by the keys in the first ones.
-
-        EasyRec puts into part `r` the keys with `key % workers == r`. Other writers may split in any way.
-        """
-        hashed = filter(self.is_hashed, self.extensions)
-        variable = max(hashed, key=lambda variable: self._size(variable, 0, "key"), default=None)
-        if variable is None or self.workers == 1:
+    def check_worker_count(self, noted: int | None) -> None:
+        """Finds last parts that every variable lacks, or has left over."""
+        workers = noted or self._workers_by_keys()
+        if workers == self.workers:
             return
-        differences = []
-        for rank in (0, 1):
-            size = min(self._size(variable, rank, "key") // 8, _SAMPLE_KEYS)
-            sample = Array(self.folder.location / part_file(variable, rank, "key"), "int64", (size,))
-            differences += [keys[keys >= 0] - rank for keys in sample.ints(_SAMPLE_KEYS)]
-        workers = int(np.gcd.reduce(np.concatenate(differences))) if len(differences) == 2 else 0
-        # A few keys may fit a multiple of the true count by chance, and so may those that we split.
-        may_be_multiple = is_ours or min(map(len, differences), default=0) < _CONVINCING_KEYS
-        if workers > 1 and (workers % self.workers if may_be_multiple else workers != self.workers):
-            cause = "missing" if workers > self.workers else "stale"
-            file = self.folder.location / part_file(variable, min(workers, self.workers), "key")
-            raise DamagedCheckpointError(
-                f"{file} is {cause}: there are {self.workers} parts, but the keys are split for {workers}."
-            )
+        cause = "missing" if workers > self.workers else "stale"
+        variable = min(self.extensions)
+        name = part_file(variable, min(workers, self.workers), min(self.extensions[variable]))
+        fault = f"{self.folder.location / name} is {cause}"
+        if noted:
+            raise DamagedCheckpointError(f"{fault}: {NOTE} beside it says that there are {noted} parts.")
+        raise DamagedCheckpointError(
+            f"{fault}: the keys are split for {workers} workers. If all is there, put "
+            f'{{"parts": {self.workers}}} in a file {NOTE} beside the parts.'
+        )
+
+    def _workers_by_keys(self) -> int:
+        """EasyRec puts into part `r` the keys with `key % workers == r`. Others may split in any way."""
+        hashed = list(filter(self.is_hashed, self.extensions))
+        if not hashed:
+            return self.workers
+        if self.workers == 1:  # as when only the chief's disk was copied
+            samples = [np.concatenate([self._sample(variable, 0) for variable in hashed])]
+        else:
+            largest = max(hashed, key=lambda variable: self._size(variable, 0, "key"))
+            samples = [self._sample(largest, rank) - rank for rank in (0, 1)]
+        workers, fewest = int(np.gcd.reduce(np.concatenate(samples))), min(map(len, samples))
+        # A few keys may fit a multiple of the true count by chance.
+        is_chance = fewest < _CONVINCING_KEYS and workers % self.workers == 0
+        return self.workers if workers < 2 or not fewest or is_chance else workers
+
+    def _sample(self, variable: str, rank: int) -> Keys:
+        size = min(self._size(variable, rank, "key") // 8, _SAMPLE_KEYS)
+        array = Array(self.folder.location / part_file(variable, rank, "key"), "int64", (size,))
+        keys = next(array.ints(_SAMPLE_KEYS), np.empty(0, np.int64))
+        return keys[keys >= 0]
 
     def _size(self, variable: str, rank: int, extension: str) -> int:
         return self.folder.files[part_file(variable, rank, extension)]

@@ -6,7 +6,7 @@ from keras_kv_ckpt.errors import CheckpointError
 from keras_kv_ckpt.formats.bundle.writer import prefix_for, write_model_directory
 from keras_kv_ckpt.formats.easyrec.reader import FOLDER_SUFFIX, HANDLE, part_file, spelling
 from keras_kv_ckpt.formats.job import Job, split, write_pairs
-from keras_kv_ckpt.formats.note import write_dims
+from keras_kv_ckpt.formats.note import Note, write_note
 from keras_kv_ckpt.formats.slots import to_numbered
 from keras_kv_ckpt.table.rows import Rows
 
@@ -32,7 +32,7 @@ def write(job: Job) -> None:
                     for slot, variable in variables.items()
                 }
                 write_pairs(_within_limit(chunks, name, shards), files)
-    write_dims(job.folder, {stems[name]: table.dim for name, table in tables.items()})
+    write_note(parts, Note({stems[name]: table.dim for name, table in tables.items()}, parts=shards))
     with write_model_directory(job.folder, job.source.step):
         pass
 

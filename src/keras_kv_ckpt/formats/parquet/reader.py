@@ -137,8 +137,9 @@ class _ParquetPart(Part):
             if any(is_kind(kind) for is_kind in lists) and types.is_floating(kind.value_type)
         ]
         self.slots = {name.removeprefix(SLOT): name for name in vectors if name.startswith(SLOT)}
-        self.statistics = [name for name in (COUNT, AGE) if name in integers]
-        ids = [name for name in integers + strings if name not in self.statistics]
+        # In another program's file, `age` may well be a person's.
+        self.statistics = [name for name in (COUNT, AGE) if name in integers and file.is_ours]
+        ids = [name for name in integers + strings if name not in (COUNT, AGE)]
         self.key = self._choose(ids, (KEY, "id"), "integers or strings")
         self.vector = self._choose(
             [name for name in vectors if not name.startswith(SLOT)], (VECTOR, "embedding"), "lists of floats"

@@ -108,7 +108,12 @@ def read_part(folder: Folder, stem: str, layout: Layout) -> ArrayPart:
 
 
 def settle_layout(
-    folder: Folder, stems: Sequence[str], dim: int | None, key_dtype: str | None, value_dtype: str | None
+    folder: Folder,
+    stems: Sequence[str],
+    dim: int | None,
+    key_dtype: str | None,
+    value_dtype: str | None,
+    is_dim_saved: bool = False,
 ) -> Layout:
     """The one layout that fits the files' sizes and what is known, or an error that says what to pass."""
     sizes = [_sizes(folder, stem) for stem in stems]
@@ -133,7 +138,18 @@ def settle_layout(
     if dim and (default := Layout("int64", "float32", dim)) in layouts:
         return default
     if len(layouts) == 1:
-        return layouts[0]
+        # Wider values, or twice as many narrower keys, would also make up for a dim that is too small.
+        [layout] = layouts
+        is_doubtful = {
+            "key_dtype": not key_dtype and layout.key_dtype == "int32" and not any(k % 8 for k, _ in sizes),
+            "value_dtype": not value_dtype and layout.value_dtype != "float32",
+        }
+        needed = [f"`{name}={getattr(layout, name)!r}`" for name, doubt in is_doubtful.items() if doubt]
+        if needed and dim and not is_dim_saved:
+            raise UnreadableTableError(
+                f"{_describe(folder, stem)}. Either `dim={dim}` is wrong, or pass {' and '.join(needed)}."
+            )
+        return layout
     known = {"dim": dim, "key_dtype": key_dtype, "value_dtype": value_dtype}
     if layouts:
         unsettled = [f"`{name}=`" for name in known if len({getattr(each, name) for each in layouts}) > 1]

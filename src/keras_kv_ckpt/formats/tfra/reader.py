@@ -10,6 +10,7 @@ from keras_kv_ckpt.formats.bundle.reader import Bundle
 from keras_kv_ckpt.formats.folder import Folder
 from keras_kv_ckpt.formats.hints import Hints
 from keras_kv_ckpt.formats.model_directory import highest_prefix, number_of, prefixes, stated_prefix
+from keras_kv_ckpt.formats.note import read_note
 from keras_kv_ckpt.formats.table import Table, Tables, common_dim, described, first_missing
 from keras_kv_ckpt.formats.tfra import files
 from keras_kv_ckpt.formats.tfra.names import PARAMETER, Slot, flat, group_slots, spelling
@@ -21,9 +22,12 @@ _OBJECT = re.compile(r"(?:.*/)?tables_of_([^/]+)/([0-9]{1,9})/\.ATTRIBUTES/table
 _MARKER = "-shard_upsert_restore"
 
 
-def read_tables(bundle: Bundle | None, folder: Folder | None, hints: Hints, dims: dict[str, int]) -> Tables:
-    """The tables in `bundle` and `folder`. `dims` are those that our own writer noted."""
-    reader = _Reader(bundle, folder, hints, dims)
+class OverwrittenError(CheckpointError):
+    """A later save has taken the place of a bundle's tables, as is usual with TFRA."""
+
+
+def read_tables(bundle: Bundle | None, folder: Folder | None, hints: Hints) -> Tables:
+    reader = _Reader(bundle, folder, hints)
     grouped = group_slots(reader.true_names)
     tables: Tables = {}
     for variable, its_slots in grouped.items():
@@ -44,7 +48,7 @@ def folder_of(bundle: Bundle) -> Folder | None:
     else:
         folder = beside / FOLDER if FOLDER in beside.folders else beside
         if files.find_stems(folder) and bundle.prefix != last_saved(beside):
-            raise CheckpointError(
+            raise OverwrittenError(
                 f"Each save overwrites the tables in {folder}, so they may not be those of "
                 f"{bundle.prefix!r}, one of {prefixes(beside)}. Pass that folder to read them as they are."
             )
@@ -93,10 +97,8 @@ def _variables(bundle: Bundle, suffix: str) -> tuple[dict[str, list[str]], dict[
 
 
 class _Reader:
-    def __init__(
-        self, bundle: Bundle | None, folder: Folder | None, hints: Hints, dims: dict[str, int]
-    ) -> None:
-        self.bundle, self.folder, self.hints, self.dims = bundle, folder, hints, dims
+    def __init__(self, bundle: Bundle | None, folder: Folder | None, hints: Hints) -> None:
+        self.bundle, self.folder, self.hints, self.note = bundle, folder, hints, read_note(folder)
         self.in_files = files.find_shards(folder) if folder else {}
         self.in_bundle, true_names = _variables(bundle, "-keys") if bundle else ({}, {})
         true_names |= _variables(bundle, _MARKER)[1] if bundle else {}
@@ -105,6 +107,7 @@ class _Reader:
         scratch = bundle.variables if bundle else {}
         self.shadows = {name.rpartition("/")[2]: entry for name, entry in scratch.items()}
         self.adamax = {name.split("/")[-2] for name in scratch if re.search(r"(^|/)Adamax/.+/v$", name)}
+        self.adamax |= {f"{name}-shadow" for name in self.note.adamax}
 
     def table(self, variable: str, its_slots: list[Slot]) -> Table:
         optimizer = "Adamax" if f"{spelling(variable)}-shadow" in self.adamax else ""
@@ -112,7 +115,7 @@ class _Reader:
         variables = [variable, *named.values()]
         parts: dict[str, list[ArrayPart]] = {}
         if self.folder and (stems := [stem for name in variables for stem in self.in_files.get(name, ())]):
-            layout = files.settle_layout(self.folder, stems, *self._known_layout(variable))
+            layout = self._layout(self.folder, stems, variable)
             for name in filter(self.in_files.__contains__, variables):
                 parts[name] = [files.read_part(self.folder, stem, layout) for stem in self.in_files[name]]
         if bundle := self.bundle:
@@ -122,16 +125,21 @@ class _Reader:
                 )
                 parts[name] = [ArrayPart(*pair) for pair in pairs]
         dim = common_dim(part for name in variables for part in parts[name])
-        return Table(dim, [parts[variable]], {slot: [parts[name]] for slot, name in named.items()})
+        slot_layers = {slot: [parts[name]] for slot, name in named.items()}
+        return Table(
+            dim, [parts[variable]], slot_layers, variant="" if variable.endswith(PARAMETER) else "tfra-tf1"
+        )
 
-    def _known_layout(self, variable: str) -> tuple[int | None, str | None, str | None]:
+    def _layout(self, folder: Folder, stems: list[str], variable: str) -> files.Layout:
         """The dim and dtypes of a variable in files: what was saved with it, or else what the caller says."""
         dim, key_dtype, value_dtype = self.hints.of(variable, spelling)
-        if spelling(variable) in self.dims:
-            return self.dims[spelling(variable)], key_dtype, value_dtype
+        if spelling(variable) in self.note.dims:
+            return files.settle_layout(
+                folder, stems, self.note.dims[spelling(variable)], key_dtype, value_dtype
+            )
         entry = self.shadows.get(f"{spelling(variable)}-shadow")
         if not self.bundle or not entry or len((shadow := self.bundle.entry(entry)).shape) != 2:
-            return dim, key_dtype, value_dtype
+            return files.settle_layout(folder, stems, dim, key_dtype, value_dtype)
         if shadow.dtype not in VALUE_DTYPES:
             raise UnreadableTableError(f"{self.bundle.url}: {variable!r} holds {shadow.dtype}, not floats.")
-        return shadow.shape[1], key_dtype, shadow.dtype
+        return files.settle_layout(folder, stems, shadow.shape[1], key_dtype, shadow.dtype, is_dim_saved=True)

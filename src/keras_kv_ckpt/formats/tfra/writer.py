@@ -2,7 +2,7 @@
 
 from keras_kv_ckpt.errors import CheckpointError
 from keras_kv_ckpt.formats.job import Job, write_pairs
-from keras_kv_ckpt.formats.note import write_dims
+from keras_kv_ckpt.formats.note import Note, write_note
 from keras_kv_ckpt.formats.slots import to_keras_2_roles, to_tf1_roles
 from keras_kv_ckpt.formats.tfra.files import Shard
 from keras_kv_ckpt.formats.tfra.names import PARAMETER, flat, group_slots, spelling
@@ -46,4 +46,6 @@ def _write(job: Job, variables: dict[str, tuple[str, dict[str, str]]]) -> None:
             for slot, each in ((None, variable), *slots.items())
         }
         write_pairs(job.counted(job.source.read(name)), files)
-    write_dims(job.folder, {spelling(name): table.dim for name, table in job.source.tables.items()})
+    infos = {spelling(name): table for name, table in job.source.tables.items()}
+    adamax = tuple(name for name, table in infos.items() if "norm" in table.slots)
+    write_note(job.folder, Note({name: table.dim for name, table in infos.items()}, adamax=adamax))

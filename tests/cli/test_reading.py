@@ -7,6 +7,7 @@ import pytest
 import keras_kv_ckpt as kv
 from keras_kv_ckpt.checkpoint.writer import Writer
 from tests.checkpoint.helpers import new_table, save
+from tests.formats.builders import BundleBuilder, easyrec_table, sample
 from tests.publish.helpers import USERS
 
 
@@ -156,3 +157,38 @@ def test_diff_pairs_tables_that_formats_spell_differently(cli, tmp_path):
         [shared] = tables.values()
         assert (shared["same"], shared["unchanged"]) == (True, 2)
         assert shared["notes"] == ["slots not compared: momentum, velocity"]
+
+
+def test_damage_in_one_of_another_systems_saves_hides_no_other(cli, tmp_path):
+    for step in (1, 2, 10):
+        BundleBuilder(step).unit("t", range(9)).save(tmp_path / f"model/model.ckpt-{step}")
+    (tmp_path / "model/model.ckpt-2.index").write_bytes(b"cut")
+    result = cli("verify", "model", "--json")
+    assert (result.code, [each["ok"] for each in result.json["checkpoints"]]) == (3, [True, False, True])
+    assert cli("inspect", "model", "--json").json["steps"] == [1, 10]
+    for file in tmp_path.glob("model/model.ckpt-[12]*"):
+        if not file.name.startswith("model.ckpt-1."):
+            file.unlink()
+    cli("verify", "model").fails(3, "model.ckpt-10.index is missing")
+
+
+def test_verify_checks_folders_of_tables_that_have_no_bundles(cli, tmp_path):
+    for step in (1, 2):
+        easyrec_table(tmp_path / f"model/model.ckpt-{step}-embedding", "t", range(9))
+    min(tmp_path.glob("model/model.ckpt-1-embedding/*")).unlink()
+    assert [each["ok"] for each in cli("verify", "model", "--json").json["checkpoints"]] == [False, True]
+
+
+def test_verify_leaves_out_saves_that_tfra_has_overwritten(cli, tmp_path):
+    folder = sample("tfra-fs-adam", tmp_path)
+    for file in list(folder.glob("ckpt-4.*")):
+        shutil.copy(file, folder / file.name.replace("-4.", "-3."))
+    result = cli("verify", folder, "--json")
+    assert (result.code, [Path(each["path"]).name for each in result.json["checkpoints"]]) == (0, ["ckpt-4"])
+    cli("verify", folder / "ckpt-3").fails(4, "overwrites")
+
+
+def test_a_vector_index_beside_parquet_files_is_no_damage(cli, run, tmp_path):
+    cli("convert", "ckpt", "vectors", "--to", "parquet")
+    (tmp_path / "vectors/users.index").write_text("faiss")
+    assert cli("inspect", "vectors").code == cli("verify", "vectors").code == 0

@@ -21,7 +21,8 @@ from keras_kv_ckpt.cli.options import (
 from keras_kv_ckpt.cli.output import counted, progress_bar, show, show_json
 from keras_kv_ckpt.errors import DamagedCheckpointError
 from keras_kv_ckpt.formats.foreign import ForeignCheckpoint
-from keras_kv_ckpt.formats.opening import list_steps
+from keras_kv_ckpt.formats.opening import list_saves
+from keras_kv_ckpt.formats.tfra.reader import OverwrittenError
 
 
 def verify(
@@ -43,25 +44,30 @@ def verify(
       kv-ckpt verify s3://bucket/ckpt --step 1000
     """
     opening = partial(open_source, best=best, hints=hints_of(dim, key_dtype, value_dtype))
-    folders = checkpoint_paths(path) if step is None and not best else []
-    steps: list[int | None] = [*list_steps(path)] if step is None and not is_native(path) else []
-    targets = [(folder, each) for folder in folders or [path] for each in steps or [step]]
+    listing = checkpoint_paths if is_native(path) else list_saves
+    listed = listing(path) if step is None and not best else []
     results: list[dict[str, Any]] = []
     whole: dict[str, int | None] = {}  # steps by path
-    for target, number in reversed(targets):  # newest first, because an increment vouches for its chain
-        damage = None
+    for target in reversed(listed or [path]):  # newest first, because an increment vouches for its chain
+        damage, number = None, step
         try:
             if target not in whole:
                 checkpoint = opening(target, number)
                 target, number = checkpoint.path, checkpoint.step
                 whole |= {each.path: each.step for each in _verified(checkpoint)}
+        except OverwrittenError:
+            if not listed:
+                raise
+            continue
         except DamagedCheckpointError as error:
-            if folders and target not in checkpoint_paths(path):  # a trainer has just pruned it
+            if listed and target not in listing(path):  # a trainer has just pruned it
                 continue
             damage = str(error)
         results.insert(
             0, {"path": target, "step": whole.get(target, number), "ok": not damage, "damage": damage}
         )
+    if listed and listing is list_saves and all(result["ok"] for result in results):
+        opening(path, None)  # its `checkpoint` file may name a save that is gone
     damaged = sum(not result["ok"] for result in results)
     if as_json:
         show_json({"ok": not damaged, "checkpoints": results})

@@ -2,6 +2,7 @@
 
 import codecs
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 
 from keras_kv_ckpt.checkpoint.storage import Location
@@ -50,6 +51,11 @@ def prefixes(folder: Folder) -> list[str]:
     """The bundles in a folder, by rising number."""
     found = (match[1] for match in folder.matches(_INDEX))
     return sorted(found, key=lambda prefix: (number_of(prefix) or 0, prefix))
+
+
+def data_prefixes(folder: Folder) -> list[str]:
+    """The bundles that have data files. An `.index` file without any may well be a vector index."""
+    return [match[1] for match in folder.matches(BUNDLE_FILE) if match[2].startswith("data-")]
 
 
 def stated_prefix(folder: Folder) -> str | None:
@@ -114,9 +120,26 @@ def save_at_step(folder: Folder, step: int) -> Save:
 
 
 def steps_in(folder: Folder) -> list[int]:
-    full = {step for prefix in prefixes(folder) if (step := step_of(Bundle(folder, prefix))) is not None}
+    full = set()
+    for prefix in prefixes(folder):
+        with suppress(DamagedCheckpointError):  # which says nothing against the others
+            if (step := step_of(Bundle(folder, prefix))) is not None:
+                full.add(step)
     increments = (_number_or(prefix, -1) for prefix in prefixes(folder / INCREMENTS))
     return sorted(full | {step for step in increments if step > min(full, default=step)})
+
+
+def saves_in(folder: Folder) -> list[Location]:
+    """The prefix of each save, whole or not, and of each increment that follows one, by rising number."""
+    if not (with_data := data_prefixes(folder)):
+        return []
+    numbered = [prefix for prefix in prefixes(folder) if number_of(prefix) is not None]
+    found = [folder.location / prefix for prefix in {*with_data, *numbered}]
+    first, increments = min(_number_or(save.name, 0) for save in found), folder / INCREMENTS
+    found += [
+        increments.location / prefix for prefix in prefixes(increments) if _number_or(prefix, 0) > first
+    ]
+    return sorted(found, key=lambda save: (_number_or(save.name, 0), save.url))
 
 
 def _with_increments(folder: Folder, prefix: str, last: int | None) -> Save:

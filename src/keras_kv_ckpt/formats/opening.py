@@ -69,6 +69,20 @@ def list_steps(path: PathLike) -> list[int]:
     return saves.steps_in(Folder(locate(path)))
 
 
+def list_saves(path: PathLike) -> list[str]:
+    """The path of each save in another system's model directory, oldest first, whether damaged or not."""
+    folder = Folder(locate(path))
+    if found := saves.saves_in(folder):
+        return [save.url for save in found]
+    return [(folder.location / name).url for name in _table_folders(folder)]
+
+
+def _table_folders(folder: Folder) -> dict[str, int]:
+    """The step of each folder of tables, lowest first. Some object stores go on listing empty ones."""
+    steps = {match[0]: int(match[1] or match[2] or 0) for match in folder.folder_matches(_TABLE_FOLDER)}
+    return {name: steps[name] for name in sorted(steps, key=steps.__getitem__) if (folder / name).files}
+
+
 def _open_foreign(location: Location, step: int | None, hints: Hints) -> ForeignCheckpoint:
     folder = Folder(location)
     if folder.files or folder.folders:
@@ -98,8 +112,7 @@ def _open_foreign(location: Location, step: int | None, hints: Hints) -> Foreign
 
 def _open_folder(folder: Folder, step: int | None, hints: Hints) -> ForeignCheckpoint:
     _complete(folder)
-    # An `.index` file without data beside it may well be a vector index.
-    data = [match[1] for match in folder.matches(saves.BUNDLE_FILE) if match[2].startswith("data-")]
+    data = saves.data_prefixes(folder)
     if saves.prefixes(folder) and data:
         return _open_model_directory(folder, step, hints)
     if "variables" in folder.folders and "variables.index" in (variables := folder / "variables").files:
@@ -110,10 +123,7 @@ def _open_folder(folder: Folder, step: int | None, hints: Hints) -> ForeignCheck
         return _open_tfra_files(folder, hints)
     if data:
         raise DamagedCheckpointError(f"{folder.location / data[0]}.index is missing.")
-    # Folders of tables that were copied without their bundles.
-    steps = {match[0]: int(match[1] or match[2] or 0) for match in folder.folder_matches(_TABLE_FOLDER)}
-    # An empty one, which some object stores go on listing, counts for nothing.
-    if steps := {name: number for name, number in steps.items() if (folder / name).files}:
+    if steps := _table_folders(folder):  # copied without their bundles
         return _open_folder(
             folder / max(steps, key=lambda name: (steps[name] == step, steps[name])), step, hints
         )

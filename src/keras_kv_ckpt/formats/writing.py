@@ -16,7 +16,7 @@ from keras_kv_ckpt.formats.easyrec.reader import FOLDER_SUFFIX, PART_FILE
 from keras_kv_ckpt.formats.folder import Folder
 from keras_kv_ckpt.formats.foreign import ForeignCheckpoint, listed_names
 from keras_kv_ckpt.formats.job import Job
-from keras_kv_ckpt.formats.model_directory import BUNDLE_FILE, INCREMENTS, STATE_FILE
+from keras_kv_ckpt.formats.model_directory import BUNDLE_FILE, INCREMENTS, STATE_FILE, data_prefixes
 from keras_kv_ckpt.formats.note import NOTE
 from keras_kv_ckpt.formats.opening import open_checkpoint
 from keras_kv_ckpt.formats.parquet import SUFFIX, import_pyarrow
@@ -164,7 +164,7 @@ def _refuse_own_source(source: Checkpoint, folder: Location, replaced: Iterable[
 
 def _foreign_files(folder: Folder) -> list[staging.Path]:
     """The files of other systems' checkpoints in a folder, by the names that those systems give them."""
-    bundles = {match[1] for match in folder.matches(BUNDLE_FILE) if match[2].startswith("data-")}
+    bundles = set(data_prefixes(folder))
     names = [match[0] for match in folder.matches(BUNDLE_FILE) if match[1] in bundles]
     names += [match[0] for match in folder.matches(TABLE_FILE) if SHARD.fullmatch(match[1])]
     names += [match[0] for match in folder.matches(PART_FILE)]

@@ -101,3 +101,18 @@ def test_a_missing_extra_names_the_command_that_installs_it(cli, run, monkeypatc
     monkeypatch.setitem(sys.modules, module, None)
     monkeypatch.setattr(importlib.import_module("fsspec.registry"), "registry", {})  # it remembers imports
     cli(*arguments).fails(4, f'pip install ".[{extra}]"')
+
+
+def test_a_closed_pipe_does_not_change_the_answer(run):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "keras_kv_ckpt.cli", "get", run.directory, "users", "7"]
+    with open(writer, "wb") as pipe:
+        result = subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE)
+    assert (result.returncode, result.stderr) == (0, b"")
+
+
+def test_what_the_output_cannot_encode_is_escaped(run):
+    command = [sys.executable, "-m", "keras_kv_ckpt.cli", "get", run.directory, "users", "é日"]
+    result = subprocess.run(command, capture_output=True, env=os.environ | {"PYTHONIOENCODING": "cp1252"})
+    assert '"é\\u65e5"' in result.stdout.decode("cp1252")

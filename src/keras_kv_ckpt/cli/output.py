@@ -1,5 +1,6 @@
 """All that the command prints goes through here, which keeps passwords out of it."""
 
+import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -52,7 +53,15 @@ def _printable(text: str) -> str:
 
 
 def show(line: str = "") -> None:
-    typer.echo(_printable(line))
+    encoding = sys.stdout.encoding or "utf-8"  # on Windows, a pipe's lacks most scripts
+    _echo(_printable(line).encode(encoding, "backslashreplace").decode(encoding))
+
+
+def _echo(content: str | bytes) -> None:
+    try:
+        typer.echo(content)
+    except BrokenPipeError:  # as with `| head`: the exit code is still the command's answer
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def complain(message: str) -> None:
@@ -67,7 +76,7 @@ def show_json(report: object) -> None:
             return [clean(value) for value in item]
         return _masked(item).encode(errors="backslashreplace").decode() if isinstance(item, str) else item
 
-    typer.echo(msgspec.json.format(msgspec.json.encode(clean(report)), indent=2))
+    _echo(msgspec.json.format(msgspec.json.encode(clean(report)), indent=2))
 
 
 def show_table(header: Sequence[str], rows: Iterable[Sequence[object]], right: Iterable[str] = ()) -> None:

@@ -57,6 +57,8 @@ def test_a_chain_is_read_window_by_window(tmp_path, monkeypatch):
         train(table, rng.integers(-200, 1000, 200))
         checkpoint = save(writer, table)
     assert len(checkpoint.chain) == 3
+    gone = sorted(set(range(8000)) - set(table.keys().tolist()))
+    assert changes(checkpoint, checkpoint.lineage[0])[1] == gone
     assert records(checkpoint.read("t")) == state(table)["rows"]
 
 
@@ -78,13 +80,15 @@ def test_changes_are_the_same_from_increments_and_by_comparison(tmp_path, increm
     train(table, [0])
     older = save(writer, table)
     table.remove([1, 2])
-    train(table, [3, 4, 900])
+    train(table, [3, 4, 900, 901])
     save(writer, table, incremental)
-    table.remove([4])
+    table.remove([4, 901])
     train(table, [2, 3])
     newer = save(writer, table)
     assert (older.id in newer.chain) == incremental
     assert changes(newer, older) == ({key: state(table)["rows"][key] for key in (2, 3, 900)}, [1, 4])
+    loose = {key for chunk in newer.changes("t", older, exact=False) for key in chunk.removed.tolist()}
+    assert loose == ({1, 4, 901} if incremental else {1, 4})
     rows, removed = changes(older, newer)
     assert (set(rows), removed) == ({1, 2, 3, 4}, [900])
     with pytest.raises(TypeError, match="`since` must be a checkpoint"):

@@ -108,7 +108,7 @@ class Checkpoint(ABC):
         self.table(name)
         return (rows for rows in self.read_share(name, Share(worker, num_workers, partition)) if len(rows))
 
-    def changes(self, name: str, since: "Checkpoint") -> Iterator[Changes]:
+    def changes(self, name: str, since: "Checkpoint", *, exact: bool = True) -> Iterator[Changes]:
         """Yields, in chunks, what turns the table `name` of the checkpoint `since` into this one's.
 
         ```python
@@ -116,8 +116,9 @@ class Checkpoint(ABC):
             print(rows.keys, rows.values, removed)
         ```
 
-        No key comes twice. If this is an increment on `since`, only the increments are read, and `removed`
-        may include keys that came and went in between. Otherwise both tables are read and compared.
+        No key comes twice. If this is an increment on `since`, the increments are read, and of `since`
+        what it takes to tell which removed keys it had. `exact=False` spares that, and `removed` may then
+        include keys that came and went in between. Otherwise both tables are read and compared.
         """
         from keras_kv_ckpt.checkpoint.compare import differences  # which builds on this module
 

@@ -1,6 +1,6 @@
 """Reads a section of a table through a chain of increments, in bounded memory."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,7 +11,7 @@ from keras_kv_ckpt.checkpoint.manifest import Manifest
 from keras_kv_ckpt.checkpoint.parallel import ordered_map
 from keras_kv_ckpt.checkpoint.shard import REMOVED, Layout, Piece, ShardFile
 from keras_kv_ckpt.checkpoint.storage import Location
-from keras_kv_ckpt.table.keys import BUCKETS, mix
+from keras_kv_ckpt.table.keys import BUCKETS, buckets_of, mix
 from keras_kv_ckpt.table.rows import Keys, Mask, Rows, Section
 
 _WINDOW_KEYS = 1 << 19  # how many keys of increments are held at a time
@@ -107,3 +107,22 @@ def read_changes(links: Sequence[Link], buckets: range) -> Iterator[Changes]:
 def read_rows(links: Sequence[Link], buckets: range) -> Iterator[Rows]:
     """Yields each key that is left after `links` once, with its newest row."""
     return (changes.rows for changes in read_changes(links, buckets) if len(changes.rows))
+
+
+def without_passing_keys(changes: Iterable[Changes], before: Sequence[Link]) -> Iterator[Changes]:
+    """`changes`, less the removals of keys that were not there after the links `before`."""
+    nothing, chunks = before[0].layout.empty(0), []
+    for rows, keys in changes:
+        chunks.append(keys)
+        if len(rows):
+            yield Changes(rows, nothing.keys)
+    removed = np.concatenate([nothing.keys, *chunks])
+    buckets = buckets_of(removed).astype(np.uint16)
+    for window in windows(range(BUCKETS), before[0].size, _WINDOW_KEYS):
+        inside = np.flatnonzero((buckets >= window.start) & (buckets < window.stop))
+        if len(inside):
+            wanted = _KeySet()
+            wanted.add([removed[inside]])
+            for rows in read_rows(before, range(int(buckets[inside].min()), int(buckets[inside].max()) + 1)):
+                if len(keys := rows.keys[~wanted.lacks(rows.keys)]):
+                    yield Changes(nothing, keys)

@@ -7,7 +7,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from keras_kv_ckpt.checkpoint.base import Changes, Checkpoint, Share, TableInfo
-from keras_kv_ckpt.checkpoint.chain import Link, read_changes, read_rows
+from keras_kv_ckpt.checkpoint.chain import Link, read_changes, read_rows, without_passing_keys
 from keras_kv_ckpt.checkpoint.dense import read_arrays
 from keras_kv_ckpt.checkpoint.manifest import DENSE, FORMAT, Manifest, SavedArray, order_of, read_manifest
 from keras_kv_ckpt.checkpoint.parallel import ordered_map
@@ -101,13 +101,14 @@ class NativeCheckpoint(Checkpoint):
         if len(buckets) == BUCKETS and count != total:
             raise DamagedCheckpointError(f"{self.path} has {count:,} rows of {name!r}, but lists {total:,}.")
 
-    def changes(self, name: str, since: Checkpoint) -> Iterator[Changes]:
+    def changes(self, name: str, since: Checkpoint, *, exact: bool = True) -> Iterator[Changes]:
         self.table(name)
         if isinstance(since, NativeCheckpoint) and since.id in self.chain:
             count = len(self.chain) - self.chain.index(since.id)
             links = self.links(name, "rows")
             if len(links) > count:  # otherwise the table was replaced, and only comparing finds what went
-                return read_changes(links[-count:], range(BUCKETS))
+                changes = read_changes(links[-count:], range(BUCKETS))
+                return without_passing_keys(changes, links[:-count]) if exact else changes
         return super().changes(name, since)
 
     def verify(self, progress: Callable[[int], object] | None = None) -> int:

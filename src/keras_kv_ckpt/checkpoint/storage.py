@@ -5,6 +5,7 @@ Names are always taken literally, listings are never cached, and every failure i
 
 import errno
 import os
+import re
 import stat
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -228,4 +229,6 @@ def locate(path: PathLike | Location) -> Location:
         from keras_kv_ckpt.checkpoint.remote import locate_url  # plain paths are spared importing fsspec
 
         return locate_url(text)
+    if re.match(r"[a-z][a-z0-9]+:[/\\]", text):
+        raise ValueError(f"{text!r} is a URL that has lost a slash, as in a `Path`. Pass it as a string.")
     return LocalLocation(os.path.realpath(os.path.expanduser(text)))

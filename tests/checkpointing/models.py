@@ -98,6 +98,15 @@ class Steps(keras.callbacks.Callback):
             self.action(self.model)
 
 
+class Scores(keras.callbacks.Callback):
+    def __init__(self, *scores, name="val_loss"):
+        super().__init__()
+        self.scores, self.name = scores, name
+
+    def on_epoch_end(self, epoch, logs=None):
+        logs[self.name] = self.scores[epoch]
+
+
 def crash(model):
     raise Crash
 

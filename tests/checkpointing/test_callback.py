@@ -17,6 +17,7 @@ import keras_kv_ckpt as kv
 from keras_kv_ckpt.checkpoint import writer
 from tests.checkpointing.models import (
     Crash,
+    Scores,
     Steps,
     X,
     Y,
@@ -33,15 +34,6 @@ from tests.checkpointing.models import (
 
 def new(optimizer="sgd", **args):
     return make_model(optimizer, run_eagerly=True, **args)
-
-
-class Scores(keras.callbacks.Callback):
-    def __init__(self, *scores):
-        super().__init__()
-        self.scores = scores
-
-    def on_epoch_end(self, epoch, logs=None):
-        logs["val_loss"] = self.scores[epoch]
 
 
 def scored(directory, scores, **options):
@@ -328,3 +320,11 @@ def test_a_resumed_model_is_freed_with_its_tables(tmp_path):
     del model
     gc.collect()
     assert table() is None
+
+
+def test_an_exception_leaves_fit_only_once_the_save_under_way_is_committed(tmp_path, gate):
+    """After the end of the script, an upload could no longer finish."""
+    opener = Steps(4, lambda model: threading.Timer(0.2, gate.set).start())
+    with pytest.raises(Crash):
+        fit(new(), kv.KvCheckpoint(tmp_path, save_freq=4), opener, Steps(4, crash))
+    assert len(list(tmp_path.glob("*/manifest.json"))) == 1

@@ -7,8 +7,9 @@ from datetime import UTC, datetime
 from typing import Any
 
 from keras_kv_ckpt.checkpoint.background import logger, wait_for_saves
-from keras_kv_ckpt.checkpoint.directory import survey
+from keras_kv_ckpt.checkpoint.directory import is_checkpoint, survey
 from keras_kv_ckpt.checkpoint.manifest import (
+    DENSE,
     MANIFEST,
     Manifest,
     Ranking,
@@ -19,7 +20,7 @@ from keras_kv_ckpt.checkpoint.manifest import (
     order_of,
 )
 from keras_kv_ckpt.checkpoint.native import NativeCheckpoint
-from keras_kv_ckpt.checkpoint.retention import prune
+from keras_kv_ckpt.checkpoint.retention import Needed, prune, remove_checkpoint
 from keras_kv_ckpt.checkpoint.storage import Location
 from keras_kv_ckpt.errors import CheckpointError
 
@@ -40,6 +41,7 @@ class Draft:
     score: float | None = None
     best_only: bool = False
     max_to_keep: int | None = None
+    needed: Needed | None = None
 
     def manifest(
         self, dense: dict[str, SavedArray], tables: dict[str, SavedTable], ids: list[str]
@@ -80,6 +82,11 @@ class Committer:
     def __init__(self, directory: Location) -> None:
         wait_for_saves(directory)
         self.directory = directory
+        if is_checkpoint(directory):
+            raise CheckpointError(
+                f"{directory} is one checkpoint, and no directory of them. To go on from it, call "
+                "`kv.restore` on it, and save to the folder around it or to a new one."
+            )
         folders = survey(directory)
         self._known = {name for name, committed in folders.items() if committed}
         self._sequence = max((order_of(name)[0] for name in folders), default=0)
@@ -87,6 +94,14 @@ class Committer:
     def next_id(self) -> str:
         self._sequence += 1
         return new_id(self._sequence)
+
+    def rehearse(self) -> None:
+        """Raises now what would keep the next checkpoint from being committed."""
+        self._survey_as_only_writer()
+        attempt = self.directory / new_id(0)
+        with (attempt / DENSE).create() as write:
+            write(b"\0")
+        remove_checkpoint(attempt)
 
     def commit(
         self, draft: Draft, dense: dict[str, SavedArray], tables: dict[str, SavedTable]
@@ -107,7 +122,7 @@ class Committer:
                 (folder / MANIFEST).remove()
             raise
         try:
-            prune(self.directory, folders, manifest, draft.max_to_keep)
+            prune(self.directory, folders, manifest, draft.max_to_keep, draft.needed)
         except CheckpointError as error:
             logger.warning("%s is saved, but older checkpoints could not be removed. %s", folder, error)
         return NativeCheckpoint(folder, manifest)

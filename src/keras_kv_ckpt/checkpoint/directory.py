@@ -49,7 +49,7 @@ def resume_candidates(directory: PathLike) -> list[str]:
 def is_native(path: PathLike) -> bool:
     """Whether `path` is a checkpoint of ours or a directory of them, whole or not."""
     location = _settled(path)
-    return _is_checkpoint(location) or any(map(ID.fullmatch, location.names()))
+    return is_checkpoint(location) or any(map(ID.fullmatch, location.names()))
 
 
 def open_native(path: PathLike, step: int | None = None, best: bool = False) -> NativeCheckpoint:
@@ -66,7 +66,7 @@ def open_native(path: PathLike, step: int | None = None, best: bool = False) -> 
         if best:
             raise ValueError("Pass either `step` or `best=True`, not both.")
     location = _settled(path)
-    if _is_checkpoint(location):
+    if is_checkpoint(location):
         folders = [location]
     elif not (folders := _committed(location)):
         raise CheckpointError(f"There is no checkpoint in {location}.")
@@ -93,7 +93,7 @@ def _settled(path: PathLike) -> Location:
     return location
 
 
-def _is_checkpoint(folder: Location) -> bool:
+def is_checkpoint(folder: Location) -> bool:
     if ID.fullmatch(folder.name):
         return True
     names = folder.names()

@@ -15,6 +15,7 @@ from keras_kv_ckpt.checkpoint.increments import Proposal, is_increment
 from keras_kv_ckpt.checkpoint.manifest import Manifest, Ranking, as_json, read_manifest
 from keras_kv_ckpt.checkpoint.marks import Marks
 from keras_kv_ckpt.checkpoint.native import NativeCheckpoint
+from keras_kv_ckpt.checkpoint.retention import Needed
 from keras_kv_ckpt.checkpoint.shard import Layout
 from keras_kv_ckpt.checkpoint.snapshots import write_snapshots
 from keras_kv_ckpt.checkpoint.storage import PathLike, locate
@@ -80,6 +81,11 @@ class Writer:
             with table.snapshot() as snapshot:
                 self._baselines[name] = _Baseline.of(table, snapshot)
 
+    def rehearse(self) -> None:
+        """Raises if the directory cannot take this writer's checkpoints, before any work depends on that."""
+        if self.worker == 0:
+            self._committer.rehearse()
+
     def propose(self, tables: Tables, incremental: bool = True) -> Proposal:
         """Waits for the previous save, and returns what every worker's `save` must know of this one."""
         self.wait()
@@ -108,6 +114,7 @@ class Writer:
         score: float | None = None,
         max_to_keep: int | None = None,
         best_only: bool = False,
+        needed: Needed | None = None,
         background: bool = False,
     ) -> None:
         """Saves the tables as they are now. Every worker calls it, with the same `proposals`.
@@ -124,6 +131,7 @@ class Writer:
             score: Makes this checkpoint a candidate for the best, if it is finite.
             max_to_keep: How many of the newest checkpoints to keep. By default, all.
             best_only: Keep only the best and the newest, and let the directory stand for the best.
+            needed: Picks older checkpoints that are kept as well.
             background: Return at once. `wait`, `check` or the next `propose` raises any error.
         """
         if len(proposals) != self.num_workers:
@@ -144,6 +152,7 @@ class Writer:
                 score=score,
                 best_only=bool(best_only),
                 max_to_keep=None if max_to_keep is None else whole_number("max_to_keep", max_to_keep),
+                needed=needed,
             )
             arrays = {name: np.asarray(array) for name, array in (dense or {}).items()}
             snapshots, open_snapshots = self._take_snapshots(tables, draft.is_increment)

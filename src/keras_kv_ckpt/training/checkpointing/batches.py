@@ -44,6 +44,7 @@ class Batches:
                     if first >= length:
                         raise StopIteration  # as the train function did here
                     self._skip(iterator, last + 1 - first)
+        self._source.forget_length()  # with other data or another batch size, there may be more now
 
     def epoch(self, trained: int, skip: bool) -> Iterator[Execution]:
         """The executions after the first `trained` batches, which are read and dropped if `skip`."""

@@ -30,8 +30,8 @@ class KvCheckpoint(EnclosingCallback):
     ```
 
     `epochs` is the total for a run, however often it is restarted. Ctrl-C, SIGTERM and `stop_training` save
-    first, and so does the end of `fit`. Tables that are not frozen evict before each save. The epoch's logs
-    get `<table>_rows` and `<table>_bytes`.
+    first, and so does the end of `fit`. Tables that are not frozen evict before each save that `save_freq`
+    asks for, and in the last epoch. The epoch's logs get `<table>_rows` and `<table>_bytes`.
 
     Args:
         directory: A path or fsspec URL, which all workers share.

@@ -10,6 +10,7 @@ from keras_kv_ckpt.checkpoint.background import logger
 from keras_kv_ckpt.checkpoint.directory import list_checkpoints
 from keras_kv_ckpt.checkpoint.load import load_table
 from keras_kv_ckpt.checkpoint.native import NativeCheckpoint
+from keras_kv_ckpt.checkpoint.retention import Needed
 from keras_kv_ckpt.errors import CheckpointError
 from keras_kv_ckpt.table.table import KvTable
 from keras_kv_ckpt.training import stock_saving
@@ -23,6 +24,8 @@ _COUNTERS: dict[type[Callback], tuple[str, ...]] = {
     ModelCheckpoint: (),
 }
 STATEFUL = tuple(_COUNTERS)
+
+Place = tuple[str | None, int, int, int]  # run, fit, epoch and batch
 
 
 class Companions:
@@ -38,6 +41,15 @@ class Companions:
             for name, callback, counters in self._named()
         }
 
+    def have_new_best(self, progress: Progress) -> bool:
+        """Whether an `EarlyStopping` holds the weights of the epoch that has just ended."""
+        return _place(progress) in self._best_places(progress)
+
+    def needed(self, progress: Progress) -> Needed:
+        """Picks the checkpoints from which a restart gets the weights that `EarlyStopping` holds."""
+        places = self._best_places(progress)
+        return lambda checkpoint: bool(places) and _place(Record.of(checkpoint).progress) in places
+
     def resume(self, progress: Progress, parts: Inventory, checkpoint: NativeCheckpoint) -> None:
         for name, callback, counters in self._named():
             if (saved := progress.callbacks.get(name)) and (best := saved.get("best")) is not None:
@@ -48,30 +60,34 @@ class Companions:
             if stopper.restore_best_weights and stopper.best is not None:
                 _recover_best_weights(stopper, progress, parts, checkpoint)
 
+    def _best_places(self, progress: Progress) -> set[Place]:
+        return {_best_place(each, progress) for each in self.stoppers if each.best_weights is not None}
+
     def _named(self) -> Iterator[tuple[str, Callback, tuple[str, ...]]]:
         for kind, counters in _COUNTERS.items():
             for number, callback in enumerate(each for each in self._callbacks if isinstance(each, kind)):
                 yield f"{kind.__name__} {number} {callback.monitor}", callback, counters
 
 
+def _place(progress: Progress | None) -> Place | None:
+    return None if progress is None else (progress.run, progress.fit, progress.epoch, progress.batch)
+
+
+def _best_place(stopper: EarlyStopping, progress: Progress) -> Place:
+    return progress.run, progress.fit, stopper.best_epoch + 1, 0
+
+
 def _recover_best_weights(
     stopper: EarlyStopping, progress: Progress, parts: Inventory, newest: NativeCheckpoint
 ) -> None:
     """They were in memory only, but the checkpoint of that epoch has them too."""
-    wanted = (progress.run, progress.fit, stopper.best_epoch + 1, 0)
+    wanted = _best_place(stopper, progress)
     try:
         for checkpoint in reversed(list_checkpoints(newest.directory)):
-            its = Record.of(checkpoint).progress
-            if (
-                its
-                and (its.run, its.fit, its.epoch, its.batch) == wanted
-                and checkpoint.id not in newest.abandoned
-            ):
+            if _place(Record.of(checkpoint).progress) == wanted and checkpoint.id not in newest.abandoned:
                 stopper.best_weights = _weights_in(checkpoint, parts)
                 return
-        cause = (
-            "Its checkpoint was not kept. Give `KvCheckpoint` the same `monitor`, or a larger `max_to_keep`."
-        )
+        cause = "Its checkpoint is gone."
     except CheckpointError as error:
         cause = str(error)
     logger.warning(

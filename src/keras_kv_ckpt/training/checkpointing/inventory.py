@@ -26,6 +26,7 @@ class Inventory:
         layers: Each `KvEmbedding`, by its name or, where names repeat, its path.
         weights: Dense weights and seed states, as in `weights/tower/hidden/kernel`.
         optimizers: The compiled one, the layers' own, and any other that is an attribute of a layer.
+        lookups: The layers that have a vocabulary.
         metrics: The variables of the metrics that are built.
     """
 
@@ -55,6 +56,10 @@ class Inventory:
             (f"{METRICS}{metric.name}/{variable.name}", variable)
             for metric in model.metrics
             for variable in metric.variables
+        )
+        lookup_layer = keras.layers.StringLookup | keras.layers.IntegerLookup
+        self.lookups = _named(
+            (path.rstrip("/"), layer) for path, layer in paths if isinstance(layer, lookup_layer)
         )
         self._automatic = {"variable", *(internals.automatic_name(layer) for _, layer in paths)}
 

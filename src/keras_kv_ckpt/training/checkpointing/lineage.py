@@ -13,6 +13,23 @@ from keras_kv_ckpt.training.checkpointing.record import Progress
 from keras_kv_ckpt.training.checkpointing.variables import Arrays
 
 
+class Parting:
+    """How a `fit` left a model."""
+
+    def __init__(self, parts: Inventory, step: int) -> None:
+        self._step = step
+        self._marks = weakref.WeakKeyDictionary({table: table.mark() for table in parts.tables.values()})
+
+    def has_only_been_loaded_since(self, parts: Inventory) -> bool:
+        """As by a notebook cell that loads pretrained weights before its `fit`, and is run again."""
+        has_trained = lineage_of(parts.model).step(parts) != self._step and (
+            parts.model in fitted_without_checkpoints or _has_slot_owners(parts)
+        )
+        return not has_trained and any(
+            table.changed_rows(mark) is None for table, mark in self._marks.items()
+        )
+
+
 @dataclass
 class Tie:
     """A model's link to a directory that it was saved to or restored from.
@@ -22,12 +39,16 @@ class Tie:
         metrics: The metrics at that place, if they have to be put back.
         is_provisional: Restored by a `fit` whose run was over. The script may yet change the optimizer, on
             its way to the run that the checkpoint is from.
+        is_in_fit: Whether a `KvCheckpoint` is using it.
+        left_at: How the last `fit` left the model, unless it has been saved since.
     """
 
     writer: Writer
     progress: Progress | None = None
     metrics: Arrays = field(default_factory=dict)
     is_provisional: bool = False
+    is_in_fit: bool = False
+    left_at: Parting | None = None
 
 
 class Lineage:
@@ -54,7 +75,7 @@ class Lineage:
         if self._has_trained or parts.model in fitted_without_checkpoints:
             return True
         if self._step is None:  # the counters may have come from Keras's own loading
-            return any(layer.embeddings.slot_owner is not None for layer in parts.layers.values())
+            return _has_slot_owners(parts)
         return self._steps_since(parts) > 0
 
     def note_step(self, parts: Inventory, step: int) -> None:
@@ -68,6 +89,10 @@ class Lineage:
 
     def _steps_since(self, parts: Inventory) -> int:
         return max([0, *(count - self._counters.get(part, 0) for part, count in _counters(parts).items())])
+
+
+def _has_slot_owners(parts: Inventory) -> bool:
+    return any(layer.embeddings.slot_owner is not None for layer in parts.layers.values())
 
 
 def _counters(parts: Inventory) -> dict[object, int]:

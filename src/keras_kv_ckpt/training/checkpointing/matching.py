@@ -7,7 +7,7 @@ import keras
 from keras_kv_ckpt.checkpoint.native import NativeCheckpoint
 from keras_kv_ckpt.errors import CheckpointError
 from keras_kv_ckpt.training import row_rules
-from keras_kv_ckpt.training.checkpointing import optimizers
+from keras_kv_ckpt.training.checkpointing import optimizers, vocabularies
 from keras_kv_ckpt.training.checkpointing.inventory import WEIGHTS, Inventory
 from keras_kv_ckpt.training.checkpointing.record import Record, SavedOptimizer
 
@@ -36,6 +36,11 @@ class Match:
 
         self.tables = self._pair("table", parts.tables, checkpoint.tables)
         self._check_tables()
+        record = Record.of(checkpoint)
+        self._problems += [
+            f"{name!r} has another vocabulary, whose indices the weights were not trained on"
+            for name in vocabularies.changed(parts, record.vocabularies)
+        ]
         saved_weights = [name for name in checkpoint.dense_shapes if name.startswith(WEIGHTS)]
         self._weights = self._pair("weight", parts.weights, saved_weights)
         for name, saved in self._weights.items():
@@ -45,7 +50,7 @@ class Match:
         self._raise(CheckpointError, "The model is not built: call it on a batch first.")
 
         if with_optimizers:
-            self._match_optimizers(Record.of(checkpoint))
+            self._match_optimizers(record)
             self._raise(
                 OptimizerMismatchError,
                 "To go on with a new optimizer, call `kv.restore` before `compile`, or use `kv.warm_start`.",

@@ -1,5 +1,6 @@
 """Describing a model's optimizers for a checkpoint, and making them ready to take its state."""
 
+import weakref
 from collections.abc import Mapping
 
 import keras
@@ -9,6 +10,8 @@ from keras_kv_ckpt.training import row_rules
 from keras_kv_ckpt.training.checkpointing.inventory import Inventory
 from keras_kv_ckpt.training.checkpointing.record import SavedOptimizer, SlotOwner
 from keras_kv_ckpt.training.variable import KvVariable
+
+_given_rates = weakref.WeakKeyDictionary[keras.Optimizer, list[str]]()
 
 
 def parts_of(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
@@ -50,7 +53,9 @@ def names_of(weights: list[keras.Variable], names: Mapping[int, str]) -> list[st
 def describe(parts: Inventory) -> dict[str, SavedOptimizer]:
     names = {id(variable.value): name for name, variable in parts.trainables.items()}
     return {
-        name: SavedOptimizer(kind_of(each), names_of(weights_of(each), names) if each.built else None)
+        name: SavedOptimizer(
+            kind_of(each), names_of(weights_of(each), names) if each.built else None, _given_rates.get(each)
+        )
         for name, each in parts.optimizers.items()
     }
 
@@ -92,7 +97,31 @@ def untrained_twin(optimizer: keras.Optimizer, model: keras.Model) -> keras.Opti
     return twin
 
 
-def learning_rates(parts: Inventory) -> list[keras.Variable]:
+def learning_rates(*optimizers: keras.Optimizer) -> list[keras.Variable]:
     """Those that are variables, and so can be set by a callback."""
-    variables = (variable for optimizer in parts.optimizers.values() for variable in optimizer.variables)
-    return [variable for variable in variables if variable.name == "learning_rate"]
+    plain = (part for optimizer in optimizers for part in parts_of(optimizer))
+    return [variable for part in plain for variable in part.variables if variable.name == "learning_rate"]
+
+
+def note_given_rates(parts: Inventory) -> None:
+    """Remembers the rates that the script has chosen, before a checkpoint or a callback changes them."""
+    for optimizer in parts.optimizers.values():
+        if optimizer not in _given_rates:
+            _given_rates[optimizer] = [str(rate.numpy()) for rate in learning_rates(optimizer)]
+
+
+def changed_rates(
+    parts: Inventory, saved: Mapping[str, SavedOptimizer]
+) -> list[tuple[keras.Variable, float]]:
+    """The rates for which this script has chosen another value than the one that saved."""
+    changed = []
+    for name, old in parts.match(parts.optimizers, saved).items():
+        optimizer = parts.optimizers[name]
+        rates = zip(
+            learning_rates(optimizer),
+            _given_rates.get(optimizer, ()),
+            saved[old].given_rates or (),
+            strict=False,
+        )
+        changed += [(rate, float(now)) for rate, now, then in rates if now != then]
+    return changed

@@ -21,6 +21,7 @@ class Progress(Struct):
         epoch: The epoch under way, or the next, from 0.
         batch: How many batches of that epoch are trained.
         epoch_batches: The length of each of its finished epochs.
+        epoch_length: How many batches an epoch has, if that was known beforehand.
         stopped_early: Whether `EarlyStopping` has ended it.
         callbacks: The counters of Keras's own callbacks. Scores are text, because JSON has no infinity.
     """
@@ -31,15 +32,17 @@ class Progress(Struct):
     epoch: Count = 0
     batch: Count = 0
     epoch_batches: tuple[Count, ...] = ()
+    epoch_length: Count | None = None
     stopped_early: bool = False
     callbacks: dict[str, dict[str, int | str | None]] = {}
 
 
 class SavedOptimizer(Struct):
-    """Its class, and the names of the weights that it was built on, if it was."""
+    """Its class, the names of the weights that it was built on, and the rates that its script gave it."""
 
     kind: str
     weights: list[str] | None
+    given_rates: list[str] | None = None
 
 
 class SlotOwner(Struct):
@@ -50,10 +53,18 @@ class SlotOwner(Struct):
     rule: str
 
 
+class Fingerprint(Struct, frozen=True):
+    """Of the vocabulary of a lookup layer."""
+
+    size: Count
+    checksum: str
+
+
 class Record(Struct):
     progress: Progress | None = None
     optimizers: dict[str, SavedOptimizer] = {}
     slot_owners: dict[str, SlotOwner] = {}
+    vocabularies: dict[str, Fingerprint] = {}
 
     @staticmethod
     def of(checkpoint: NativeCheckpoint) -> "Record":

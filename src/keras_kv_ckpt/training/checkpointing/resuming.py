@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import keras
+import numpy as np
 import tensorflow as tf
 from msgspec.structs import replace
 
@@ -14,16 +15,16 @@ from keras_kv_ckpt import internals
 from keras_kv_ckpt.checkpoint.background import logger
 from keras_kv_ckpt.checkpoint.directory import open_native, resume_candidates
 from keras_kv_ckpt.checkpoint.native import NativeCheckpoint
-from keras_kv_ckpt.checkpoint.storage import PathLike
 from keras_kv_ckpt.distribute.workers import Workers
 from keras_kv_ckpt.errors import CheckpointError, DamagedCheckpointError
-from keras_kv_ckpt.training.checkpointing import restoring
+from keras_kv_ckpt.training.checkpointing import optimizers, restoring, variables
 from keras_kv_ckpt.training.checkpointing.agreement import together
 from keras_kv_ckpt.training.checkpointing.batches import Batches
 from keras_kv_ckpt.training.checkpointing.decision import Verdict, decide, starting_point
 from keras_kv_ckpt.training.checkpointing.inventory import Inventory
 from keras_kv_ckpt.training.checkpointing.lineage import Tie, lineage_of
 from keras_kv_ckpt.training.checkpointing.matching import OptimizerMismatchError
+from keras_kv_ckpt.training.checkpointing.options import Options
 from keras_kv_ckpt.training.checkpointing.record import Progress, Record
 from keras_kv_ckpt.training.checkpointing.saving import tie_to
 
@@ -42,30 +43,34 @@ class Start:
 def start(
     model: keras.Model,
     batches: Batches,
-    directory: PathLike,
-    run: str | None,
+    options: Options,
     epochs: range,
+    epoch_length: int | None,
     stops_early: bool,
 ) -> Start:
-    parts, lineage = Inventory(model), lineage_of(model)
+    parts, lineage, directory, run = Inventory(model), lineage_of(model), options.directory, options.run
+    optimizers.note_given_rates(parts)
     workers, tie = parts.workers, tie_to(parts, directory)
     url, restored = tie.writer.directory, None
     paths = workers.gather(together(workers, lambda: resume_candidates(url) if workers.is_chief else None))[0]
     fit = lineage.fits.get(url, 0)
     judge = partial(decide, run=run, epochs=epochs.stop, fit=fit, stops_early=stops_early)
+    judge = partial(judge, epoch_length=epoch_length if options.skip_seen else None)
 
     if not paths:
         if tie.writer.last is not None:  # the user has emptied the directory
             del lineage.ties[url]
             tie = tie_to(parts, directory)
         verdict = Verdict.START
-    elif _is_live(parts, tie, run):
+    elif _is_live(parts, tie, run) and not _is_rerun(parts, tie, judge):
         verdict = judge(tie.progress, is_live=True)
         if verdict is Verdict.RESUME:
             _build(model, batches)
     else:
         verdict, tie = _restore_newest_whole(model, batches, paths, judge)
         restored = tie.writer.last
+    if verdict in (Verdict.START, Verdict.RESUME):
+        together(workers, tie.writer.rehearse)
     lineage.fits[url] = fit + 1
 
     progress = tie.progress
@@ -75,6 +80,7 @@ def start(
         progress = replace(progress, epoch=epochs.start, batch=0)
     if verdict is not Verdict.FOLLOWED:
         tie.progress, tie.is_provisional = progress, False
+        progress.epoch_length = epoch_length
     if workers.is_chief and (restored is not None or verdict is not Verdict.START):
         internals.print_message(_summary(restored, verdict, run, progress))
     return Start(verdict, tie, progress)
@@ -95,6 +101,15 @@ def _is_live(parts: Inventory, tie: Tie, run: str | None) -> bool:
         return False
     is_past_run = tie.progress is not None and run in tie.progress.earlier_runs
     return has_trained or is_past_run or not tie.is_provisional
+
+
+def _is_rerun(parts: Inventory, tie: Tie, judge: Decide) -> bool:
+    """Whether the model has been loaded over a run that has begun, whose checkpoint then counts."""
+    is_loaded = tie.left_at is not None and tie.left_at.has_only_been_loaded_since(parts)
+    if not any(parts.workers.gather(is_loaded)) or tie.writer.last is None:
+        return False
+    tie.progress = Record.of(tie.writer.last).progress  # what was trained after it is gone
+    return judge(tie.progress, is_live=True) is not Verdict.START
 
 
 def _restore_newest_whole(
@@ -134,6 +149,8 @@ def _restore(parts: Inventory, checkpoint: NativeCheckpoint, verdict: Verdict) -
         if verdict is not Verdict.FOLLOWED:
             raise
         tie = restoring.load(parts, checkpoint, with_optimizers=False)
+    for rate, value in optimizers.changed_rates(parts, Record.of(checkpoint).optimizers):
+        variables.assign([(rate, np.asarray(value, rate.dtype))], parts.workers)
     tie.is_provisional = verdict is Verdict.FOLLOWED
     return tie
 

@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from keras_kv_ckpt import internals
-from keras_kv_ckpt.checkpoint.background import logger
+from keras_kv_ckpt.checkpoint.background import logger, wait_for_saves
 from keras_kv_ckpt.distribute.workers import WorkerError
 from keras_kv_ckpt.errors import CheckpointError
 from keras_kv_ckpt.training.checkpointing import optimizers, restoring, resuming, variables
@@ -16,7 +16,7 @@ from keras_kv_ckpt.training.checkpointing.batches import Batches, Execution
 from keras_kv_ckpt.training.checkpointing.companions import Companions
 from keras_kv_ckpt.training.checkpointing.decision import Verdict
 from keras_kv_ckpt.training.checkpointing.inventory import Inventory
-from keras_kv_ckpt.training.checkpointing.lineage import lineage_of
+from keras_kv_ckpt.training.checkpointing.lineage import Parting, lineage_of
 from keras_kv_ckpt.training.checkpointing.options import Options
 from keras_kv_ckpt.training.checkpointing.saver import Saver
 from keras_kv_ckpt.training.checkpointing.scoring import Scoring
@@ -40,7 +40,7 @@ class Run:
         epochs: range,
     ) -> None:
         start = resuming.start(
-            model, batches, options.directory, options.run, epochs, bool(companions.stoppers)
+            model, batches, options, epochs, source.steps_per_epoch, bool(companions.stoppers)
         )
         parts, last = Inventory(model), start.tie.writer.last
         self.workers = parts.workers
@@ -54,7 +54,7 @@ class Run:
         self._saver = Saver(model, options, start.tie)
         self._watch = Watch(self.workers, start.tie.writer, options.interval)
         self._scoring: Scoring | None = None
-        self._every_steps = options.every_steps
+        self._every_steps, self._epochs = options.every_steps, epochs
         self._train_function = model.train_function
         self._wrapper = self._step
 
@@ -63,10 +63,8 @@ class Run:
         if last is not None and last.step != self._count:  # it has trained on since
             self._saved_at, self._tie.metrics = None, {}
         self._is_overdue = self._epoch_is_whole = False
-        self._metrics: variables.Arrays | None = (
-            None  # those of training, while validation has its own in place
-        )
-        self._rates = [(rate, rate.numpy()) for rate in optimizers.learning_rates(parts)]
+        self._metrics: variables.Arrays | None = None  # those of training, while validation has its own
+        self._rates = [(rate, rate.numpy()) for rate in optimizers.learning_rates(*parts.optimizers.values())]
 
         if last is not None and start.verdict in (Verdict.RESUME, Verdict.FINISHED):
             companions.resume(self._progress, parts, last)
@@ -75,6 +73,7 @@ class Run:
         trains = start.verdict in (Verdict.START, Verdict.RESUME)
         internals.set_initial_epoch(model, self._progress.epoch if trains else epochs.stop)
         source.redirect(self._epoch)
+        self._tie.is_in_fit = True
 
     @property
     def _place(self) -> tuple[int, int, int]:
@@ -113,12 +112,13 @@ class Run:
         signal, is_due = self._watch.look()
         if self._every_steps is not None:
             is_due = self._count // self._every_steps > before // self._every_steps
+        if is_due:
+            self._saver.evict(self._count)
+            self._is_overdue = True
+            if not self._epoch_is_whole:  # or else one checkpoint does for this step and the epoch's score
+                self._save(self._score(logs or {})[0])
         if signal:
             self._save_and_deliver(signal)
-        elif is_due and self._epoch_is_whole:
-            self._is_overdue = True  # one checkpoint does for both this step and the epoch's score
-        elif is_due:
-            self._save(self._score(logs or {})[0])
         return logs
 
     def _counted(self, iterator: Iterator[Any], size: int) -> tuple[Any, int]:
@@ -136,7 +136,7 @@ class Run:
             self._metrics = variables.read(Inventory(self._model).metrics, self.workers)
             if not self._epoch_is_whole:
                 self._save_if_moved()
-            elif self._is_overdue or self._options.save_freq == "epoch":
+            elif self._every_steps is None or self._progress.epoch + 1 == self._epochs.stop:
                 self._saver.evict(self._count)  # so that the score and the sizes are those of the checkpoint
 
     def during_validation(self) -> None:
@@ -170,6 +170,7 @@ class Run:
         progress.epoch, progress.batch = progress.epoch + 1, 0
         score, is_best = self._score(logs)
         signal, is_due = self._watch.look(now=True)
+        is_best = is_best or any(self.workers.gather(self._companions.have_new_best(progress)))
         if is_best or is_due or signal or self._is_overdue or self._options.save_freq == "epoch":
             self._save(score)
         if signal:
@@ -187,17 +188,23 @@ class Run:
 
     def close(self, error: BaseException | None) -> None:
         """Leaves the model and the process as they were, however `fit` has ended."""
-        model = self._model
+        model, tie = self._model, self._tie
+        tie.is_in_fit = False
         try:
             if model.train_function is self._wrapper:
                 model.train_function = self._train_function
             internals.set_initial_epoch(model, None)
             if isinstance(error, WorkerError | tf.errors.OpError):
-                self._tie.writer.abandon()
+                tie.writer.abandon()
             lineage_of(model).note_step(Inventory(model), self._count)
             if self._is_overdue and self.workers.count == 1:  # what failed came after a sound step
                 with suppress(CheckpointError):
                     self._save(None)
+            if not isinstance(error, KeyboardInterrupt):
+                # Once the main thread has ended, the thread pools that object stores need refuse work.
+                wait_for_saves(tie.writer.directory)
+            if not tie.writer.busy:
+                tie.left_at = Parting(Inventory(model), self._count)
         finally:
             if error is not None and self._watch.signals.received:
                 logger.error("Training failed while a signal was waiting for a save: %r", error)
@@ -219,7 +226,8 @@ class Run:
         metrics = self._metrics
         if metrics is None:
             metrics = variables.read(Inventory(self._model).metrics, self.workers)
-        self._saver.save(self._count, self._scores().ranking, score, metrics)
+        needed = self._companions.needed(self._progress)
+        self._saver.save(self._count, self._scores().ranking, score, metrics, needed)
         self._saved_at, self._tie.metrics = self._place, metrics
         self._watch.restart_timer()
 

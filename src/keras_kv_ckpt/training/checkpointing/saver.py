@@ -5,6 +5,7 @@ import numpy as np
 
 from keras_kv_ckpt import internals
 from keras_kv_ckpt.checkpoint.manifest import Ranking, checksum_of
+from keras_kv_ckpt.checkpoint.retention import Needed
 from keras_kv_ckpt.checkpoint.storage import bytes_of
 from keras_kv_ckpt.training.checkpointing import variables
 from keras_kv_ckpt.training.checkpointing.agreement import finish_save, together
@@ -22,6 +23,7 @@ class Saver:
         self._marks: dict[str, tuple[int, int]] = {}
 
     def evict(self, step: int) -> None:
+        """Only at steps where an unbroken run would, so never for the save of a stop."""
         if step != self._evicted_at:
             self._evicted_at = step
             tables = [
@@ -30,11 +32,15 @@ class Saver:
             together(self._workers, lambda: [table.evict() for table in tables])
 
     def save(
-        self, step: int, ranking: Ranking | None, score: float | None, metrics: variables.Arrays | None
+        self,
+        step: int,
+        ranking: Ranking | None,
+        score: float | None,
+        metrics: variables.Arrays | None,
+        needed: Needed,
     ) -> None:
         parts, options, tie = Inventory(self._model), self._options, self._tie
         self.wait()
-        self.evict(step)
         self._marks = {name: (table.mark(), len(table)) for name, table in parts.tables.items()}
         lineage_of(self._model).ties[tie.writer.directory] = tie  # a callback may have restored meanwhile
         begin_save(
@@ -48,6 +54,7 @@ class Saver:
             score=score,
             max_to_keep=options.max_to_keep,
             best_only=options.save_best_only,
+            needed=needed,
         )
         if options.verbose and self._workers.is_chief:
             internals.print_message(f"\nStep {step}: saving a checkpoint to {tie.writer.directory}")

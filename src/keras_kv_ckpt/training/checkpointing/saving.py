@@ -9,7 +9,7 @@ from keras_kv_ckpt.checkpoint.manifest import as_json
 from keras_kv_ckpt.checkpoint.native import NativeCheckpoint
 from keras_kv_ckpt.checkpoint.storage import PathLike, locate
 from keras_kv_ckpt.checkpoint.writer import Writer
-from keras_kv_ckpt.training.checkpointing import optimizers, variables
+from keras_kv_ckpt.training.checkpointing import optimizers, variables, vocabularies
 from keras_kv_ckpt.training.checkpointing.agreement import finish_save, together
 from keras_kv_ckpt.training.checkpointing.inventory import Inventory
 from keras_kv_ckpt.training.checkpointing.lineage import Tie, lineage_of
@@ -55,7 +55,7 @@ def tie_to(parts: Inventory, directory: PathLike) -> Tie:
     ties, workers, url = lineage_of(parts.model).ties, parts.workers, locate(directory).url
     if url in ties:
         finish_save(workers, ties[url].writer)
-    if url not in ties or ties[url].writer.last is None:
+    if url not in ties or (ties[url].writer.last is None and not ties[url].is_in_fit):
         ties[url] = Tie(together(workers, lambda: Writer(directory, workers.index, workers.count)))
     return ties[url]
 
@@ -81,7 +81,13 @@ def begin_save(
         variables.read(parts.metrics, workers) if metrics is None else metrics
     )
     trainable = [name for name, weight in parts.weights.items() if weight.trainable and name in dense]
-    record = Record(tie.progress, optimizers.describe(parts), optimizers.slot_owners(parts))
+    record = Record(
+        tie.progress,
+        optimizers.describe(parts),
+        optimizers.slot_owners(parts),
+        vocabularies.fingerprints(parts),
+    )
     lineage_of(parts.model).note_step(parts, step)
+    tie.left_at = None
     options |= {"step": step, "dense": dense, "trainable": trainable, "training": record.as_json()}
     together(workers, lambda: writer.save(parts.tables, proposals, background=True, **options))

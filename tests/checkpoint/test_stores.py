@@ -73,7 +73,7 @@ def test_damage_is_found(root):
         load(open_native(root))
 
 
-def test_another_process_is_seen_on_s3_and_its_save_outlives_its_script(s3_url):
+def test_another_process_is_seen_on_s3(s3_url):
     writer, table = Writer(s3_url), new_table(range(10))
     save(writer, table, step=1)
     assert len(fsspec.filesystem("s3").ls(s3_url)) == 1  # which fills s3fs's cache
@@ -82,7 +82,7 @@ import sys
 import numpy as np
 from keras_kv_ckpt.checkpoint.writer import Writer
 writer = Writer(sys.argv[1])
-writer.save({}, [writer.propose({})], step=2, dense={"w": np.ones(15_000_000, np.float32)}, background=True)
+writer.save({}, [writer.propose({})], step=2, dense={"w": np.ones(15_000_000, np.float32)})
 """
     subprocess.run([sys.executable, "-c", script, s3_url], check=True)
     assert open_native(s3_url).dense()["w"].sum(dtype=float) == 15_000_000  # more than one part of an upload

@@ -1,6 +1,6 @@
 """Saves under way in this process, so that any use of their directory, and the exit, can wait for them."""
 
-import concurrent.futures.thread  # noqa: F401 (its exit handler must be registered first, to run after ours)
+import atexit
 import logging
 import os
 import threading
@@ -52,7 +52,8 @@ def wait_for_saves(directory: PathLike | Location | None = None) -> None:
             job.done.wait()
 
 
-def _finish_at_exit() -> None:
+@atexit.register
+def _report_at_exit() -> None:
     for job in _jobs.copy():
         try:
             job.finish()
@@ -60,7 +61,5 @@ def _finish_at_exit() -> None:
             logger.error("The last checkpoint was not saved to %s. %s", job.directory, error)
 
 
-# `atexit` would be too late: by then the thread pools that s3fs needs refuse new work.
-threading._register_atexit(_finish_at_exit)  # type: ignore[attr-defined]
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_jobs.clear)

@@ -190,3 +190,47 @@ def test_a_directory_that_cannot_take_checkpoints_is_refused_before_the_first_st
 def test_a_url_that_path_has_mangled_is_no_local_folder():
     with pytest.raises(ValueError, match="as a string"):
         kv.KvCheckpoint(Path("s3://bucket/ckpt"))
+
+
+@pytest.mark.parametrize(("save_freq", "at"), [("epoch", 8), (100, 12)])
+def test_a_stopped_run_goes_on_from_its_own_weights_and_not_from_the_best(tmp_path, save_freq, at):
+    def run(folder, *others):
+        stopper = keras.callbacks.EarlyStopping(patience=9, restore_best_weights=True)
+        saver = kv.KvCheckpoint(tmp_path / folder, save_freq=save_freq, max_to_keep=1)
+        fit(model := new(), Scores(2, 3, 1), stopper, saver, *others, epochs=3)
+        return model
+
+    stopped, restored = run("broken", Steps(at, stop)), new()
+    kv.restore(restored, kv.open_checkpoint(tmp_path / "broken"))
+    assert_same(restored, stopped)
+    assert_same(run("broken"), run("unbroken"))
+
+
+def test_a_finished_run_does_not_put_its_best_weights_over_later_training(tmp_path):
+    def cell():
+        stopper = keras.callbacks.EarlyStopping(patience=1, restore_best_weights=True)
+        fit(model, Scores(1, 2, 3), stopper, kv.KvCheckpoint(tmp_path, run="mon"), epochs=3)
+
+    model = new()
+    cell()
+    fit(model)
+    before = state_of(model)
+    cell()
+    assert_same(model, before)
+
+
+@pytest.mark.parametrize("between", ["save", "restore before compile"])
+def test_a_script_that_changes_its_optimizer_keeps_the_new_one_at_a_restart(tmp_path, between):
+    def script(folder, *others):
+        fit(model := new(), kv.KvCheckpoint(folder, run="first"))
+        if between == "save":
+            kv.save(model, folder)
+        else:
+            kv.restore(model := new(None), folder)
+        model.compile("adam", "mse", run_eagerly=True)
+        fit(model, kv.KvCheckpoint(folder, run="second"), *others, epochs=2)
+        return model
+
+    with pytest.raises(Crash):
+        script(tmp_path / "broken", Steps(8, crash))
+    assert_same(script(tmp_path / "broken"), script(tmp_path / "unbroken"))

@@ -58,6 +58,10 @@ class NativeCheckpoint(Checkpoint):
             for name, table in manifest.tables.items()
         }
 
+    def __fspath__(self) -> str:
+        """So it can be passed wherever a path is wanted, as in `kv.restore(model, checkpoint)`."""
+        return self.path
+
     @cached_property
     def nbytes(self) -> int:
         """The size of its own files, apart from the manifest."""

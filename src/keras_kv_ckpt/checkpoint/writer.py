@@ -34,11 +34,13 @@ class _Baseline(NamedTuple):
 
     table: "weakref.ref[KvTable]"
     mark: int
+    rows: int
     records: int
 
     @staticmethod
     def of(table: "KvTable", snapshot: "Snapshot") -> "_Baseline":
-        return _Baseline(weakref.ref(table), snapshot.mark, sum(s.total for s in snapshot.sections.values()))
+        records = sum(section.total for section in snapshot.sections.values())
+        return _Baseline(weakref.ref(table), snapshot.mark, snapshot.sections["rows"].total, records)
 
 
 class Writer:
@@ -191,6 +193,15 @@ class Writer:
         """Raises the error of a save that has failed, without waiting for one that is under way."""
         if not self.busy:
             self.wait()
+
+    def rows_have_changed(self) -> bool:
+        """Since `last`."""
+        return any(
+            (table := baseline.table()) is None
+            or table.changed_rows(baseline.mark) != 0
+            or len(table) != baseline.rows
+            for baseline in self._baselines.values()
+        )
 
     def abandon(self) -> None:
         """Makes the save under way stop waiting for other workers, because one is known to be dead."""

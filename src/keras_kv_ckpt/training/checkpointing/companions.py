@@ -46,8 +46,8 @@ class Companions:
         return _place(progress) in self._best_places(progress)
 
     def needed(self, progress: Progress) -> Needed:
-        """Picks the checkpoints from which a restart gets the weights that `EarlyStopping` holds."""
-        places = self._best_places(progress)
+        """Picks the checkpoints with weights that a restart needs, such as those of `EarlyStopping`."""
+        places = self._best_places(progress) | ({_place(progress)} if progress.resume_from else set())
         return lambda checkpoint: bool(places) and _place(Record.of(checkpoint).progress) in places
 
     def resume(self, progress: Progress, parts: Inventory, checkpoint: NativeCheckpoint) -> None:
@@ -60,7 +60,7 @@ class Companions:
             if stopper.restore_best_weights and stopper.best is not None:
                 _recover_best_weights(stopper, progress, parts, checkpoint)
 
-    def _best_places(self, progress: Progress) -> set[Place]:
+    def _best_places(self, progress: Progress) -> set[Place | None]:
         return {_best_place(each, progress) for each in self.stoppers if each.best_weights is not None}
 
     def _named(self) -> Iterator[tuple[str, Callback, tuple[str, ...]]]:

@@ -39,6 +39,7 @@ class Tie:
         metrics: The metrics at that place, if they have to be put back.
         is_provisional: Restored by a `fit` whose run was over. The script may yet change the optimizer, on
             its way to the run that the checkpoint is from.
+        lacks_optimizers: Restored without the state of the optimizers.
         is_in_fit: Whether a `KvCheckpoint` is using it.
         left_at: How the last `fit` left the model, unless it has been saved since.
     """
@@ -47,6 +48,7 @@ class Tie:
     progress: Progress | None = None
     metrics: Arrays = field(default_factory=dict)
     is_provisional: bool = False
+    lacks_optimizers: bool = False
     is_in_fit: bool = False
     left_at: Parting | None = None
 

@@ -23,6 +23,9 @@ class Progress(Struct):
         epoch_batches: The length of each of its finished epochs.
         epoch_length: How many batches an epoch has, if that was known beforehand.
         stopped_early: Whether `EarlyStopping` has ended it.
+        has_ended: Whether its last `fit` has run to its very end.
+        resume_from: The checkpoint before Keras, at a stop, put averaged or best weights in the place of
+            those to train on.
         callbacks: The counters of Keras's own callbacks. Scores are text, because JSON has no infinity.
     """
 
@@ -34,6 +37,8 @@ class Progress(Struct):
     epoch_batches: tuple[Count, ...] = ()
     epoch_length: Count | None = None
     stopped_early: bool = False
+    has_ended: bool = False
+    resume_from: str | None = None
     callbacks: dict[str, dict[str, int | str | None]] = {}
 
 

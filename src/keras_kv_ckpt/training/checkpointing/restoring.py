@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator
 
 import keras
+from msgspec.structs import replace
 
 from keras_kv_ckpt import internals
 from keras_kv_ckpt.checkpoint.directory import open_native
@@ -116,7 +117,8 @@ def load(parts: Inventory, checkpoint: NativeCheckpoint, with_optimizers: bool) 
         variables.assign(values, workers)
         refresh(parts.model)
     metrics = {name: array for name, array in dense.items() if name.startswith(METRICS)}
-    tie = Tie(writer, record.progress, metrics)
+    progress = record.progress and replace(record.progress, resume_from=None)
+    tie = Tie(writer, progress, metrics, lacks_optimizers=not with_optimizers)
     lineage_of(parts.model).note_restore(parts, checkpoint.step or 0, tie)
     return tie
 

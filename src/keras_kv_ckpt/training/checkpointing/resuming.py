@@ -66,6 +66,7 @@ def start(
         verdict = judge(tie.progress, is_live=True)
         if verdict is Verdict.RESUME:
             _build(model, batches)
+            tie = _with_optimizers(Inventory(model), tie)
     else:
         verdict, tie = _restore_newest_whole(model, batches, paths, judge)
         restored = tie.writer.last
@@ -112,6 +113,14 @@ def _is_rerun(parts: Inventory, tie: Tie, judge: Decide) -> bool:
     return judge(tie.progress, is_live=True) is not Verdict.START
 
 
+def _with_optimizers(parts: Inventory, tie: Tie) -> Tie:
+    """A script that restores before `compile`, for a new optimizer, must not lose that one at a restart."""
+    if tie.lacks_optimizers and tie.writer.last and not lineage_of(parts.model).has_trained(parts):
+        with suppress(OptimizerMismatchError):
+            return _restore(parts, tie.writer.last, Verdict.RESUME)
+    return tie
+
+
 def _restore_newest_whole(
     model: keras.Model, batches: Batches, paths: list[str], judge: Decide
 ) -> tuple[Verdict, Tie]:
@@ -121,12 +130,15 @@ def _restore_newest_whole(
     for path in paths:
         try:
             checkpoint = together(workers, partial(open_native, path))
+            progress = Record.of(checkpoint).progress
             try:
-                verdict = judge(Record.of(checkpoint).progress, path=checkpoint.path)
+                verdict = judge(progress, path=checkpoint.path)
             except CheckpointError:
                 together(workers, partial(_read_share, checkpoint, workers))  # a damaged one has no say
                 raise
-            return verdict, _restore(parts, checkpoint, verdict)
+            earlier = progress.resume_from if progress and verdict is Verdict.RESUME else None
+            if not (earlier and any(each.endswith(earlier) for each in paths)):
+                return verdict, _restore(parts, checkpoint, verdict)
         except DamagedCheckpointError as error:
             causes.append(str(error))
             if workers.is_chief:

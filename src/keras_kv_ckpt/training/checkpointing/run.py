@@ -19,6 +19,7 @@ from keras_kv_ckpt.training.checkpointing.inventory import Inventory
 from keras_kv_ckpt.training.checkpointing.lineage import Parting, lineage_of
 from keras_kv_ckpt.training.checkpointing.options import Options
 from keras_kv_ckpt.training.checkpointing.saver import Saver
+from keras_kv_ckpt.training.checkpointing.saving import has_changed
 from keras_kv_ckpt.training.checkpointing.scoring import Scoring
 from keras_kv_ckpt.training.checkpointing.watch import Watch
 
@@ -66,7 +67,8 @@ class Run:
         self._metrics: variables.Arrays | None = None  # those of training, while validation has its own
         self._rates = [(rate, rate.numpy()) for rate in optimizers.learning_rates(*parts.optimizers.values())]
 
-        if last is not None and start.verdict in (Verdict.RESUME, Verdict.FINISHED):
+        has_end_left = start.verdict is Verdict.FINISHED and not self._progress.has_ended
+        if last is not None and (start.verdict is Verdict.RESUME or has_end_left):
             companions.resume(self._progress, parts, last)
         if start.verdict is Verdict.RESUME and options.skip_seen:
             batches.pass_over(self._progress.epoch_batches)
@@ -74,6 +76,7 @@ class Run:
         internals.set_initial_epoch(model, self._progress.epoch if trains else epochs.stop)
         source.redirect(self._epoch)
         self._tie.is_in_fit = True
+        self._progress.has_ended &= not trains
 
     @property
     def _place(self) -> tuple[int, int, int]:
@@ -171,6 +174,7 @@ class Run:
         score, is_best = self._score(logs)
         signal, is_due = self._watch.look(now=True)
         is_best = is_best or any(self.workers.gather(self._companions.have_new_best(progress)))
+        is_due = is_due or any(self.workers.gather(bool(self._model.stop_training)))
         if is_best or is_due or signal or self._is_overdue or self._options.save_freq == "epoch":
             self._save(score)
         if signal:
@@ -179,10 +183,17 @@ class Run:
     def finish(self) -> None:
         if self._verdict is Verdict.FOLLOWED:
             return
+        progress = self._progress
+        progress.has_ended = progress.epoch >= self._epochs.stop or progress.stopped_early
         self._save_if_moved()
-        if self._saver.weights_have_changed():
-            self._save(None)
         self._saver.wait()
+        if (last := self._tie.writer.last) is None or has_changed(Inventory(self._model), self._tie.writer):
+            progress.resume_from = None if progress.has_ended or last is None else last.id
+            try:
+                self._save(None)
+            finally:
+                progress.resume_from = None
+            self._saver.wait()
         if self._options.save_best_only and self._scoring is not None and not self._scoring.has_seen_monitor:
             logger.warning("No checkpoint is the best, because the logs had no %r.", self._options.monitor)
 

@@ -1,15 +1,13 @@
 """The saves of one `fit`."""
 
 import keras
-import numpy as np
 
 from keras_kv_ckpt import internals
-from keras_kv_ckpt.checkpoint.manifest import Ranking, checksum_of
+from keras_kv_ckpt.checkpoint.manifest import Ranking
 from keras_kv_ckpt.checkpoint.retention import Needed
-from keras_kv_ckpt.checkpoint.storage import bytes_of
 from keras_kv_ckpt.training.checkpointing import variables
 from keras_kv_ckpt.training.checkpointing.agreement import finish_save, together
-from keras_kv_ckpt.training.checkpointing.inventory import WEIGHTS, Inventory
+from keras_kv_ckpt.training.checkpointing.inventory import Inventory
 from keras_kv_ckpt.training.checkpointing.lineage import Tie, lineage_of
 from keras_kv_ckpt.training.checkpointing.options import Options
 from keras_kv_ckpt.training.checkpointing.saving import begin_save
@@ -20,7 +18,6 @@ class Saver:
         self._model, self._options, self._tie = model, options, tie
         self._workers = Inventory(model).workers
         self._evicted_at: int | None = None
-        self._marks: dict[str, tuple[int, int]] = {}
 
     def evict(self, step: int) -> None:
         """Only at steps where an unbroken run would, so never for the save of a stop."""
@@ -41,7 +38,6 @@ class Saver:
     ) -> None:
         parts, options, tie = Inventory(self._model), self._options, self._tie
         self.wait()
-        self._marks = {name: (table.mark(), len(table)) for name, table in parts.tables.items()}
         lineage_of(self._model).ties[tie.writer.directory] = tie  # a callback may have restored meanwhile
         begin_save(
             parts,
@@ -63,22 +59,3 @@ class Saver:
 
     def wait(self) -> None:
         finish_save(self._workers, self._tie.writer)
-
-    def weights_have_changed(self) -> bool:
-        """Since the last checkpoint, without a step: as by `restore_best_weights` or `use_ema`."""
-        self.wait()
-        parts, last = Inventory(self._model), self._tie.writer.last
-        saved = (
-            []
-            if last is None
-            else [a.checksum for name, a in last.manifest.dense.items() if name.startswith(WEIGHTS)]
-        )
-        arrays = variables.read(parts.weights, self._workers).values()
-        changed = self._workers.is_chief and saved != [
-            checksum_of(bytes_of(np.ascontiguousarray(a))) for a in arrays
-        ]
-        for name, table in parts.tables.items():
-            if name in self._marks:
-                mark, rows = self._marks[name]
-                changed = changed or table.changed_rows(mark) != 0 or len(table) != rows
-        return any(self._workers.gather(changed))

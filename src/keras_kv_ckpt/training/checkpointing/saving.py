@@ -4,14 +4,15 @@ from collections.abc import Mapping
 from typing import Any
 
 import keras
+import numpy as np
 
-from keras_kv_ckpt.checkpoint.manifest import as_json
+from keras_kv_ckpt.checkpoint.manifest import as_json, checksum_of
 from keras_kv_ckpt.checkpoint.native import NativeCheckpoint
-from keras_kv_ckpt.checkpoint.storage import PathLike, locate
+from keras_kv_ckpt.checkpoint.storage import PathLike, bytes_of, locate
 from keras_kv_ckpt.checkpoint.writer import Writer
 from keras_kv_ckpt.training.checkpointing import optimizers, variables, vocabularies
 from keras_kv_ckpt.training.checkpointing.agreement import finish_save, together
-from keras_kv_ckpt.training.checkpointing.inventory import Inventory
+from keras_kv_ckpt.training.checkpointing.inventory import WEIGHTS, Inventory
 from keras_kv_ckpt.training.checkpointing.lineage import Tie, lineage_of
 from keras_kv_ckpt.training.checkpointing.record import Record
 
@@ -44,8 +45,10 @@ def save(
     """
     parts, metadata = Inventory(model), as_json("metadata", metadata)
     tie = tie_to(parts, directory)
-    begin_save(parts, tie, lineage_of(model).step(parts), incremental=incremental, metadata=metadata)
-    finish_save(parts.workers, tie.writer)
+    # A script on its way to a later run must not cover that run's checkpoint with a lesser copy.
+    if not (tie.is_provisional and tie.lacks_optimizers) or has_changed(parts, tie.writer):
+        begin_save(parts, tie, lineage_of(model).step(parts), incremental=incremental, metadata=metadata)
+        finish_save(parts.workers, tie.writer)
     assert tie.writer.last is not None
     return tie.writer.last
 
@@ -88,6 +91,17 @@ def begin_save(
         vocabularies.fingerprints(parts),
     )
     lineage_of(parts.model).note_step(parts, step)
-    tie.left_at = None
+    tie.left_at, tie.lacks_optimizers = None, False
     options |= {"step": step, "dense": dense, "trainable": trainable, "training": record.as_json()}
     together(workers, lambda: writer.save(parts.tables, proposals, background=True, **options))
+
+
+def has_changed(parts: Inventory, writer: Writer) -> bool:
+    """Whether weights or rows differ from those of the writer's last checkpoint, which must be committed."""
+    assert writer.last is not None
+    saved = [array.checksum for name, array in writer.last.manifest.dense.items() if name.startswith(WEIGHTS)]
+    arrays = variables.read(parts.weights, parts.workers).values()
+    differs = parts.workers.is_chief and saved != [
+        checksum_of(bytes_of(np.ascontiguousarray(a))) for a in arrays
+    ]
+    return any(parts.workers.gather(differs or writer.rows_have_changed()))

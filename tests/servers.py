@@ -66,7 +66,7 @@ def _wait_until_writable(server, port, log):
 
 @pytest.fixture(scope="session")
 def s3_server(tmp_path_factory):
-    """The server's endpoint."""
+    """The server's endpoint. Uploads wait for its master's warm-up of 15 s, which no flag shortens."""
     require_server("weed", package="seaweedfs")
     folder = tmp_path_factory.mktemp("seaweedfs")
     credentials = [{"accessKey": _KEY, "secretKey": _SECRET}]
@@ -81,7 +81,7 @@ def s3_server(tmp_path_factory):
         *(f"{flag}={port}" for flag, port in zip(_PORTS, ports, strict=True)),
     ]
     log = folder / "log"
-    environment = {**os.environ, "WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}  # more volumes would take 15 s
+    environment = {**os.environ, "WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
     with (
         log.open("w") as output,
         subprocess.Popen(command, cwd=folder, env=environment, stdout=output, stderr=output) as server,

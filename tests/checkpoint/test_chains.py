@@ -250,3 +250,9 @@ def test_any_history_restores_what_a_dict_holds(tmp_path_factory):
 
     run_state_machine_as_test(History, settings=settings(max_examples=40, stateful_step_count=30))
     assert chain_lengths >= {0, 1, 2, 3}
+
+
+def test_a_save_is_full_when_its_parent_has_lost_its_manifest(tmp_path):
+    writer, table = Writer(tmp_path), new_table(range(500))
+    (save(writer, table).folder / "manifest.json").remove()
+    assert state(load(save(writer, table))) == state(table)

@@ -12,13 +12,14 @@ from keras_kv_ckpt.checkpoint.background import Job, wait_for_saves
 from keras_kv_ckpt.checkpoint.commit import Committer, Draft
 from keras_kv_ckpt.checkpoint.dense import check_dense, write_dense
 from keras_kv_ckpt.checkpoint.increments import Proposal, is_increment
-from keras_kv_ckpt.checkpoint.manifest import Manifest, Ranking, as_json, read_manifest
+from keras_kv_ckpt.checkpoint.manifest import MANIFEST, Manifest, Ranking, as_json, read_manifest
 from keras_kv_ckpt.checkpoint.marks import Marks
 from keras_kv_ckpt.checkpoint.native import NativeCheckpoint
+from keras_kv_ckpt.checkpoint.parallel import ordered_map
 from keras_kv_ckpt.checkpoint.retention import Needed
 from keras_kv_ckpt.checkpoint.shard import Layout
 from keras_kv_ckpt.checkpoint.snapshots import write_snapshots
-from keras_kv_ckpt.checkpoint.storage import PathLike, locate
+from keras_kv_ckpt.checkpoint.storage import Location, PathLike, locate
 from keras_kv_ckpt.errors import CheckpointError, whole_number
 from keras_kv_ckpt.table.keys import BUCKETS
 
@@ -219,8 +220,9 @@ class Writer:
             if rows is None or (table.dim, tuple(table.slots)) != (saved.dim, saved.slots):
                 return None
             changed[name] = rows
-        if self.worker == 0 and not {link.id for link in self._chain} <= set(self._location.names()):
-            return None  # someone has removed the chain
+        manifests = [self._location / link.id / MANIFEST for link in self._chain if self.worker == 0]
+        if not all(ordered_map(Location.exists, manifests, self._location.threads)):
+            return None  # someone has removed part of the chain
         return changed
 
     def _take_snapshots(self, tables: Tables, increment: bool) -> tuple[dict[str, "Snapshot"], ExitStack]:

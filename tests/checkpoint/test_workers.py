@@ -136,3 +136,11 @@ def test_workers_with_different_tables_do_not_commit(tmp_path):
     cluster.tables[1] = new_table(dim=3)
     for error in cluster.try_save():
         assert "Every worker must build the same model" in str(error)
+
+
+def test_negative_keys_go_from_four_shards_to_their_owners_among_three(tmp_path):
+    cluster = Cluster(tmp_path, 4)
+    cluster.train([*range(-20, 0), -(2**63)])
+    tables = Cluster(tmp_path, 3, cluster.save()).tables
+    assert state(*tables) == state(*cluster.tables)
+    assert [set(owners_of(table.keys(), 3)) for table in tables] == [{0}, {1}, {2}]

@@ -162,6 +162,13 @@ def test_training_adds_ids_during_a_slow_save_which_holds_one_step(tmp_path, gat
     assert_same(other, states[0])
 
 
+def test_without_background_the_next_step_waits_for_the_commit(tmp_path, gate):
+    seen, opener = [], Steps(3, lambda model: threading.Timer(0.2, gate.set).start())
+    look = Steps(4, lambda model: seen.extend(tmp_path.glob("*/manifest.json")))
+    fit(new(), kv.KvCheckpoint(tmp_path, save_freq=4, background=False), opener, look)
+    assert len(seen) == 1
+
+
 def test_increments_are_the_default_also_right_after_a_restart(tmp_path):
     model = new()
     table_of(model).upsert(np.arange(5000), np.ones((5000, 4)))

@@ -166,9 +166,8 @@ def test_a_call_with_small_numbers_does_not_narrow_the_ids(tmp_path, dtype):
     model.compile("sgd", "mse")
     model.fit(np.array([2**40, 5]), np.ones((2, 2)), verbose=0)
     model(tf.ones(3, dtype))
-    assert_close(
-        exported(model, tmp_path / "served").serve(np.array([2**40])), model.rows.table.lookup([2**40])
-    )
+    served = exported(model, tmp_path)
+    assert_close(served.serve(np.array([2**40])), model.rows.table.lookup([2**40]))
 
 
 def test_exporting_inside_a_strategys_scope_is_refused(tmp_path):

@@ -53,9 +53,9 @@ def _anchors(layer: keras.Layer) -> list[KvVariable]:
 
 def _is_distributed(model: keras.Model) -> bool:
     strategy = model.distribute_strategy
-    return isinstance(strategy, MultiWorkerStrategy) or (
-        strategy.num_replicas_in_sync > 1 and bool(_anchors(model))
-    )
+    if isinstance(strategy, tf.distribute.MirroredStrategy):
+        return not model.built or bool(_anchors(model))  # its `build` may yet make a table
+    return isinstance(strategy, MultiWorkerStrategy)
 
 
 def _set_weights(stock: Callable[..., None], layer: keras.Layer, weights: Sequence[Any]) -> None:

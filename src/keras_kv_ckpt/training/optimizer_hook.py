@@ -121,9 +121,9 @@ def _update(
 
         def callback(*arrays: Any) -> list[Any]:
             remaining = iter(arrays)
-            values = {name: next(remaining).item() for name in changing}
+            values: dict[str, Any] = fixed | {name: next(remaining).item() for name in changing}
             host_slices = [Slices(*(next(remaining) for _ in range(size))) for size in sizes]
-            return [np.float32(update(host_slices, **fixed, **values))]
+            return [np.float32(update(host_slices, **values))]
 
         inputs = [tf.convert_to_tensor(settings[name]) for name in changing]
         (norm,) = host.write(callback, inputs + [tensor for part in parts for tensor in part], [tf.float32])

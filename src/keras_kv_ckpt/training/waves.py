@@ -31,8 +31,8 @@ def fetch(anchor: KvVariable, keys: tf.Tensor) -> tf.Tensor:
         return tf.convert_to_tensor(_fetch(anchor.workers, [anchor.table], [keys.numpy()])[0])
     if anchor.workers.count > 1 and internals.is_tracing_dataset():
         raise ValueError(
-            f"On several workers, the table {anchor.path!r} cannot be used inside a `tf.data` pipeline, because "
-            "all workers must look up in the same order. Call the layer in the model."
+            f"On several workers, the table {anchor.path!r} cannot be used inside a `tf.data` pipeline, "
+            "because all workers must look up in the same order. Call the layer in the model."
         )
     keys = tf.identity(keys)  # brings it into this graph
     wave: _Wave | None = getattr(_tracing, "wave", None)

@@ -178,7 +178,7 @@ class _Publisher:
                 since = ServedCheckpoint(self.lease.server, self.lease.names, old)
                 if not since.resembles(self.source, name):
                     return None
-            changes = () if since is self.source else self.source.changes(name, since)
+            changes = () if since is self.source else self.source.changes(name, since, exact=False)
             overlay = self._send(name, changes, Sent(full=False))
             self.sizes[table.base] = table.rows + EXTRA_FIELDS
             return ServedTable(info.rows, info.dim, info.mask_zero, table.base, overlay)

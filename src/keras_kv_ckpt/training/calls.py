@@ -39,10 +39,14 @@ def _note(model: keras.Model, args: tuple[Any, ...], has_keywords: bool) -> None
         return
     earlier = keras.tree.flatten(_arguments.get(model, ()))
     if len(earlier) == len(specs):
-        specs = [
-            new.most_specific_common_supertype([old]) or new for new, old in zip(specs, earlier, strict=True)
-        ]
+        specs = [_merge(new, old) for new, old in zip(specs, earlier, strict=True)]
     _arguments[model] = keras.tree.pack_sequence_as(args, specs)
+
+
+def _merge(new: Any, old: Any) -> Any:
+    if old.dtype == tf.int64 and new.dtype not in (tf.int64, tf.string):
+        return old  # a check with a few small numbers must not narrow the ids that the model trained on
+    return new.most_specific_common_supertype([old]) or new
 
 
 def _spec_of(value: Any) -> Any:

@@ -18,7 +18,7 @@ TFRA_PINS = (
 
 
 def tfra_python() -> Path:
-    """The interpreter that has TFRA: `KV_TFRA_PYTHON`, or else one that is set up in `.peers/` on first use."""
+    """The interpreter that has TFRA: `KV_TFRA_PYTHON`, or one that is set up in `.peers/` on first use."""
     if chosen := os.environ.get("KV_TFRA_PYTHON"):
         return Path(chosen).expanduser().absolute()
     home = ROOT / ".peers" / "tfra"

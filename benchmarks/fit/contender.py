@@ -105,16 +105,23 @@ def time_fit(model, batches: tf.data.Dataset, steps: int) -> dict[str, list[floa
     return {"new": per_step[1 : timer.new_epochs], "known": per_step[timer.new_epochs :]}  # the first traces
 
 
+class BatchTimer(keras.callbacks.Callback):
+    def __init__(self) -> None:
+        super().__init__()
+        self.ends = []
+
+    def on_test_batch_end(self, batch, logs=None):
+        self.ends.append(time.perf_counter())
+
+    on_predict_batch_end = on_test_batch_end
+
+
 def time_pass(method: Callable, batches: tf.data.Dataset, repeats: int) -> list[float]:
-    """Takes off a call with one batch, which is what `evaluate` and `predict` spend on starting."""
-
-    def seconds(data: tf.data.Dataset) -> float:
-        began = time.perf_counter()
-        method(data, verbose=0)
-        return time.perf_counter() - began
-
-    start_up = min(seconds(batches.take(1)) for _ in range(3))
-    return [1000 * (seconds(batches) - start_up) / (len(batches) - 1) for _ in range(repeats)]
+    """From the first batch's end to the last's. Closing a dataset waits for a timer, which would blur it."""
+    timers = [BatchTimer() for _ in range(repeats)]
+    for timer in timers:
+        method(batches, callbacks=[timer], verbose=0)
+    return [1000 * (timer.ends[-1] - timer.ends[0]) / (len(timer.ends) - 1) for timer in timers]
 
 
 def main(contender: str, case_name: str, data_file: str, *optimizers: str) -> None:

@@ -3,13 +3,13 @@
 import json
 import os
 import pickle
-import socket
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 from tests.processes import ROOT
+from tests.servers import free_ports
 
 _MAIN = """
 import pickle, sys
@@ -24,10 +24,7 @@ class Cluster:
     def __init__(self, count, job, chief=False, **arguments):
         self._folder = tempfile.TemporaryDirectory()
         self._files = [Path(self._folder.name, str(i)) for i in range(count)]
-        listeners = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-        hosts = [f"127.0.0.1:{listener.getsockname()[1]}" for listener in listeners]
-        for listener in listeners:
-            listener.close()
+        hosts = [f"127.0.0.1:{port}" for port in free_ports(count)]
         cluster = {"chief": hosts[:1], "worker": hosts[1:]} if chief else {"worker": hosts}
         tasks = [{"type": kind, "index": i} for kind, members in cluster.items() for i in range(len(members))]
         self.processes = []

@@ -12,16 +12,11 @@ import sys
 import numpy as np
 from numpy.typing import NDArray
 
-SMALL_BYTES = 8 << 20  # the start of a file, and so all of a small one, is written as usual
-_STAGE_BYTES = 2 << 20
-
+from keras_kv_ckpt.table.aligned import aligned_empty
 
 ALIGNMENT = 4096
-
-
-def aligned_bytes(size: int) -> NDArray[np.uint8]:
-    raw = np.empty(size + ALIGNMENT, np.uint8)
-    return raw[-raw.ctypes.data % ALIGNMENT :][:size]
+SMALL_BYTES = 8 << 20  # the start of a file, and so all of a small one, is written as usual
+_STAGE_BYTES = 2 << 20
 
 
 def _bypass_cache(file: io.FileIO, bypass: bool) -> bool:
@@ -42,7 +37,7 @@ class Appender:
     """Writes a new file. Data that is not in whole, aligned pages goes through a buffer that is."""
 
     def __init__(self, file: io.FileIO) -> None:
-        self._file, self._stage = file, aligned_bytes(_STAGE_BYTES)
+        self._file, self._stage = file, aligned_empty((_STAGE_BYTES,), np.uint8, ALIGNMENT)
         self._staged = self._written = 0
         self._direct = False
 

@@ -12,10 +12,11 @@ import xxhash
 from numpy.typing import NDArray
 
 from keras_kv_ckpt.checkpoint.base import TableInfo
-from keras_kv_ckpt.checkpoint.direct import ALIGNMENT, aligned_bytes
+from keras_kv_ckpt.checkpoint.direct import ALIGNMENT
 from keras_kv_ckpt.checkpoint.manifest import SavedTable, Shard, checksum_of
 from keras_kv_ckpt.checkpoint.storage import Location, bytes_of
 from keras_kv_ckpt.errors import DamagedCheckpointError
+from keras_kv_ckpt.table.aligned import aligned_empty
 from keras_kv_ckpt.table.keys import BUCKETS, buckets_of, owned_buckets
 from keras_kv_ckpt.table.rows import Rows, Section
 
@@ -57,7 +58,7 @@ class Layout:
 
     def packed(self, size: int) -> tuple[Rows, memoryview]:
         """Room for a block that can go to the disk without a copy: as rows, and as its bytes."""
-        data = aligned_bytes(size * self.row_bytes)
+        data = aligned_empty((size * self.row_bytes,), np.uint8, ALIGNMENT)
         keys, counts, ages = data[: 24 * size].view(np.int64).reshape(3, size)
         values, *slots = data[24 * size :].view(np.float32).reshape(1 + len(self.slots), size, self.dim)
         return Rows(keys, values, dict(zip(self.slots, slots, strict=True)), counts, ages), data.data

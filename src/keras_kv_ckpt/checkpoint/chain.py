@@ -14,6 +14,7 @@ from keras_kv_ckpt.checkpoint.storage import Location
 from keras_kv_ckpt.table.keys import BUCKETS, buckets_of, mix
 from keras_kv_ckpt.table.rows import Keys, Mask, Rows, Section
 
+PIECE_BYTES = 2 << 20
 _WINDOW_KEYS = 1 << 19  # how many keys of increments are held at a time
 
 
@@ -46,9 +47,9 @@ class Link:
     def size(self) -> int:
         return sum(file.shard.rows for file in (*self.shards, *self.removed))
 
-    def pieces(self, buckets: range, removed: bool = False) -> list[Piece]:
+    def pieces(self, buckets: range, removed: bool = False, size: int = PIECE_BYTES) -> list[Piece]:
         files = [file for file in (self.removed if removed else self.shards) if file.overlaps(buckets)]
-        found = ordered_map(lambda file: file.pieces(buckets), files, self.threads)
+        found = ordered_map(lambda file: file.pieces(buckets, size), files, self.threads)
         return [piece for pieces in found for piece in pieces]
 
     def aged(self, rows: Rows) -> Rows:

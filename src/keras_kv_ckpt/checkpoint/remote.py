@@ -61,9 +61,10 @@ class RemoteLocation(Location):
 
     @contextmanager
     def create(self) -> Iterator[Write]:
-        def write(data: bytes | memoryview) -> None:
+        def write(*buffers: bytes | memoryview) -> None:
             with self._trying("write", Exception):
-                file.write(data)
+                for buffer in buffers:
+                    file.write(buffer)
 
         with self._trying("write", Exception):
             try:

@@ -109,7 +109,7 @@ class _TableCopy:
             for worker in range(self.num_shards if rows.rows else 0):
                 file = self.folder / shard_name(self.number, section, worker)
                 chunks = self._chunks(rows, owned_buckets(worker, self.num_shards), section)
-                shards += write_shard(file, worker, blocks_of(chunks, layout, block_rows))
+                shards += write_shard(file, worker, blocks_of(chunks, layout, block_rows), block_rows)
         total = sum(shard.rows for shard in shards)
         if total != rows.rows:
             raise CheckpointError(

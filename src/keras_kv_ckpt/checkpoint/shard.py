@@ -1,7 +1,6 @@
 """A shard file: blocks of rows in bucket order, then an index with each block's buckets and checksum."""
 
 import itertools
-import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,16 +11,17 @@ import xxhash
 from numpy.typing import NDArray
 
 from keras_kv_ckpt.checkpoint.base import TableInfo
-from keras_kv_ckpt.checkpoint.direct import ALIGNMENT
 from keras_kv_ckpt.checkpoint.manifest import SavedTable, Shard, checksum_of
 from keras_kv_ckpt.checkpoint.storage import Location, bytes_of
 from keras_kv_ckpt.errors import DamagedCheckpointError
-from keras_kv_ckpt.table.aligned import aligned_empty
-from keras_kv_ckpt.table.keys import BUCKETS, buckets_of, owned_buckets
+from keras_kv_ckpt.table.aligned import PAGE, disk_buffer
+from keras_kv_ckpt.table.keys import buckets_of, owned_buckets
 from keras_kv_ckpt.table.rows import Rows, Section
 
 _INDEX = np.dtype([("first", "<u4"), ("last", "<u4"), ("checksum", "<u8")])
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 64 << 10, 2 << 20
+PAGE_ROWS = PAGE // 4
+"""So many rows fill whole pages in every column, as a disk needs to move them without a copy."""
 
 
 @dataclass(frozen=True)
@@ -45,8 +45,8 @@ class Layout:
     def block_rows(self, rows: int) -> int:
         """Blocks fit the processor's cache, and are many, so that a share is read with little else."""
         size = min(max(rows * self.row_bytes // 128, _SMALLEST_BLOCK), _LARGEST_BLOCK)
-        count, fills_pages = max(1, size // self.row_bytes), ALIGNMENT // math.gcd(ALIGNMENT, self.row_bytes)
-        return count - count % fills_pages or count
+        count = max(1, size // self.row_bytes)
+        return count - count % PAGE_ROWS or count
 
     def file_bytes(self, shard: Shard) -> int:
         return shard.rows * self.row_bytes + -(-shard.rows // shard.block_rows) * _INDEX.itemsize
@@ -56,12 +56,12 @@ class Layout:
             return Rows(np.empty(size, np.int64), np.empty((size, 0), np.float32))
         return Rows.empty(size, self.dim, self.slots)
 
-    def packed(self, size: int) -> tuple[Rows, memoryview]:
-        """Room for a block that can go to the disk without a copy: as rows, and as its bytes."""
-        data = aligned_empty((size * self.row_bytes,), np.uint8, ALIGNMENT)
+    def aligned(self, size: int) -> Rows:
+        """Like `empty`, but for a multiple of `PAGE_ROWS`, each column starts on a page."""
+        data = disk_buffer(size * self.row_bytes)
         keys, counts, ages = data[: 24 * size].view(np.int64).reshape(3, size)
         values, *slots = data[24 * size :].view(np.float32).reshape(1 + len(self.slots), size, self.dim)
-        return Rows(keys, values, dict(zip(self.slots, slots, strict=True)), counts, ages), data.data
+        return Rows(keys, values, dict(zip(self.slots, slots, strict=True)), counts, ages)
 
     def conform(self, rows: Rows) -> Rows:
         """`rows` in contiguous columns of the right types, with zeros for counts and ages that it lacks."""
@@ -83,24 +83,33 @@ class Layout:
         assert rows.ages is not None
         return [rows.keys, rows.counts, rows.ages, rows.values, *(rows.slots[name] for name in self.slots)]
 
-    def buffers(self, rows: Rows) -> list[memoryview]:
-        return [bytes_of(column) for column in self.columns(rows)]
+    def buffers(self, rows: Rows, block_rows: int) -> list[list[memoryview]]:
+        """The memory of each column, for each block."""
+        columns = [(bytes_of(column), column[:1].nbytes) for column in self.columns(rows)]
+        return [
+            [data[start * width : (start + block_rows) * width] for data, width in columns]
+            for start in range(0, len(rows), block_rows)
+        ]
 
 
 REMOVED = Layout(keys_only=True)
 
 
-class Block(NamedTuple):
-    """Rows that are ready to be written."""
+class Blocks(NamedTuple):
+    """Rows that are ready to be written, and their part of the index."""
 
     rows: int
     buffers: list[memoryview]
-    entry: tuple[int, int, int]
+    entries: bytes
 
     @staticmethod
-    def of(rows: Rows, buffers: list[memoryview]) -> "Block":
-        first, last = buckets_of(rows.keys[[0, -1]])
-        return Block(len(rows), buffers, (first, last, _checksum(buffers)))
+    def of(rows: Rows, layout: Layout, block_rows: int) -> "Blocks":
+        blocks = layout.buffers(rows, block_rows)
+        index = np.empty(len(blocks), _INDEX)
+        index["first"] = buckets_of(rows.keys[::block_rows])
+        index["last"] = buckets_of(np.append(rows.keys[block_rows - 1 : -1 : block_rows], rows.keys[-1]))
+        index["checksum"] = [_checksum(buffers) for buffers in blocks]
+        return Blocks(len(rows), [buffer for buffers in blocks for buffer in buffers], index.tobytes())
 
 
 def _checksum(buffers: Iterable[memoryview]) -> int:
@@ -110,23 +119,21 @@ def _checksum(buffers: Iterable[memoryview]) -> int:
     return state.intdigest()
 
 
-def write_shard(file: Location, worker: int, blocks: Iterator[Block]) -> list[Shard]:
+def write_shard(file: Location, worker: int, runs: Iterator[Blocks], block_rows: int) -> list[Shard]:
     """Writes blocks of one size, but for a shorter last one. Returns the shard, or none if there are none."""
-    if (first := next(blocks, None)) is None:
+    if (first := next(runs, None)) is None:
         return []
-    sizes, entries = [], []
+    rows, entries = 0, []
     with file.create() as write:
-        for block in itertools.chain([first], blocks):
-            for buffer in block.buffers:
-                write(buffer)
-            sizes.append(block.rows)
-            entries.append(block.entry)
-        index = np.array(entries, _INDEX).tobytes()
-        write(index)
-    return [Shard(file.name, worker, sum(sizes), sizes[0], checksum_of(index))]
+        for blocks in itertools.chain([first], runs):
+            write(*blocks.buffers)
+            rows += blocks.rows
+            entries.append(blocks.entries)
+        write(index := b"".join(entries))
+    return [Shard(file.name, worker, rows, min(rows, block_rows), checksum_of(index))]
 
 
-def blocks_of(chunks: Iterable[Rows], layout: Layout, block_rows: int) -> Iterator[Block]:
+def blocks_of(chunks: Iterable[Rows], layout: Layout, block_rows: int) -> Iterator[Blocks]:
     """Cuts chunks of any size into blocks of one size."""
     rest = layout.empty(0)
     for rows in chunks:
@@ -135,14 +142,12 @@ def blocks_of(chunks: Iterable[Rows], layout: Layout, block_rows: int) -> Iterat
             rest, rows = Rows.concatenate([rest, rows[:missing]]), rows[missing:]
             if len(rest) < block_rows:
                 continue
-            yield Block.of(rest, layout.buffers(rest))
-        end = len(rows) - len(rows) % block_rows
-        for start in range(0, end, block_rows):
-            block = rows[start : start + block_rows]
-            yield Block.of(block, layout.buffers(block))
+            yield Blocks.of(rest, layout, block_rows)
+        if end := len(rows) - len(rows) % block_rows:
+            yield Blocks.of(rows[:end], layout, block_rows)
         rest = Rows.concatenate([rows[end:]])  # a copy, which lets the chunk go
     if len(rest):
-        yield Block.of(rest, layout.buffers(rest))
+        yield Blocks.of(rest, layout, block_rows)
 
 
 class ShardFile:
@@ -179,12 +184,12 @@ class ShardFile:
     def overlaps(self, buckets: range) -> bool:
         return max(buckets.start, self.buckets.start) < min(buckets.stop, self.buckets.stop)
 
-    def pieces(self, buckets: range = range(BUCKETS)) -> list["Piece"]:
-        """The reads that cover `buckets`. The file's size has been checked by then."""
+    def pieces(self, buckets: range, size: int) -> list["Piece"]:
+        """Reads of about `size` bytes that cover `buckets`. The file's size has been checked by then."""
         first, last = self._index["first"], self._index["last"]
         start, stop = int(last.searchsorted(buckets.start)), int(first.searchsorted(buckets.stop))
         inside = range(int(first.searchsorted(buckets.start)), int(last.searchsorted(buckets.stop)))
-        step = max(1, _LARGEST_BLOCK // (self.shard.block_rows * self.layout.row_bytes))
+        step = max(1, size // (self.shard.block_rows * self.layout.row_bytes))
         whole = [Piece(self, inside[at : at + step], None) for at in range(0, len(inside), step)]
         before, after = (
             (range(start, inside.start), range(inside.stop, stop)) if inside else (range(start, stop), ())
@@ -196,9 +201,8 @@ class ShardFile:
         ]
 
     def read_blocks(self, numbers: range, out: Rows) -> None:
-        step, columns = self.shard.block_rows, self.layout.columns(out)
-        blocks = [[bytes_of(column[at : at + step]) for column in columns] for at in range(0, len(out), step)]
-        offset = numbers.start * step * self.layout.row_bytes
+        blocks = self.layout.buffers(out, self.shard.block_rows)
+        offset = numbers.start * self.shard.block_rows * self.layout.row_bytes
         self.file.read_into(offset, [buffer for buffers in blocks for buffer in buffers])
         for number, buffers in zip(numbers, blocks, strict=True):
             if _checksum(buffers) != int(self._index["checksum"][number]):

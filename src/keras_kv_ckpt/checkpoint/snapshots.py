@@ -1,14 +1,15 @@
 """Writes one worker's snapshots of its tables as shard files."""
 
-from collections.abc import Mapping
+from collections.abc import Generator, Mapping
 from contextlib import closing
+from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from keras_kv_ckpt.checkpoint.manifest import SavedSection, SavedTable, Shard, shard_name
 from keras_kv_ckpt.checkpoint.parallel import ordered_map
-from keras_kv_ckpt.checkpoint.shard import REMOVED, Block, Layout, blocks_of, write_shard
+from keras_kv_ckpt.checkpoint.shard import REMOVED, Blocks, Layout, blocks_of, write_shard
 from keras_kv_ckpt.checkpoint.spill import bucket_order
 from keras_kv_ckpt.checkpoint.storage import Location
 from keras_kv_ckpt.errors import CheckpointError
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 _TABLES_AT_ONCE = 4  # so that the syncs of small files overlap
 _COPYING_THREADS = 2  # enough to keep a fast disk busy, and more would take the cores from training
+_WINDOWS = 128  # fewer take more memory; with more, the rows of one lie too far apart to be copied quickly
 
 
 def write_snapshots(
@@ -66,15 +68,29 @@ def _write_rows(file: Location, section: "SectionSnapshot", worker: int, num_wor
             "Give each worker's table only its own keys"
         )
     layout = Layout(section.dim, section.slots)
-    step = layout.block_rows(size)
+    block_rows = layout.block_rows(size)
+    with closing(_copy_blocks(section, size, layout, block_rows)) as runs:
+        return write_shard(file, worker, runs, block_rows)
 
-    def block(start: int) -> Block:
-        stop = min(start + step, size)
-        rows, data = layout.packed(stop - start)
-        return Block.of(section.read(start, stop, rows), [data])
 
-    with closing(ordered_map(block, range(0, size, step), _COPYING_THREADS)) as blocks:
-        return write_shard(file, worker, blocks)
+def _copy_blocks(
+    section: "SectionSnapshot", size: int, layout: Layout, block_rows: int
+) -> Generator[Blocks, None, None]:
+    """Yields a window of the section at a time, in memory that is used again once the next is asked for."""
+    window = block_rows * max(1, size // _WINDOWS // block_rows)
+    spare: SimpleQueue[Rows] = SimpleQueue()
+
+    def copy(start: int) -> tuple[Blocks, Rows]:
+        try:
+            room = spare.get_nowait()
+        except Empty:
+            room = layout.aligned(min(window, size))
+        return Blocks.of(section.read(start, start + window, room), layout, block_rows), room
+
+    with closing(ordered_map(copy, range(0, size, window), _COPYING_THREADS)) as copies:
+        for blocks, room in copies:
+            yield blocks
+            spare.put(room)
 
 
 def _write_removed(file: Location, keys: Keys, worker: int, num_workers: int) -> list[Shard]:
@@ -82,4 +98,5 @@ def _write_removed(file: Location, keys: Keys, worker: int, num_workers: int) ->
         return []
     keys = keys[owners_of(keys, num_workers) == worker]
     rows = Rows(keys[bucket_order(keys)], np.empty((len(keys), 0), np.float32))
-    return write_shard(file, worker, blocks_of([rows], REMOVED, REMOVED.block_rows(len(rows))))
+    block_rows = REMOVED.block_rows(len(rows))
+    return write_shard(file, worker, blocks_of([rows], REMOVED, block_rows), block_rows)

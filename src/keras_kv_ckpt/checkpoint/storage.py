@@ -8,9 +8,9 @@ import os
 import re
 import stat
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,10 +19,15 @@ from keras_kv_ckpt.checkpoint import direct
 from keras_kv_ckpt.errors import CheckpointError, DamagedCheckpointError
 
 PathLike = str | os.PathLike[str]
-Write = Callable[[bytes | memoryview], object]
 
 UNFINISHED = ".tmp"
 ABSENT = (FileNotFoundError, NotADirectoryError)
+
+
+class Write(Protocol):
+    """Appends to a file. The buffers may be used again once it returns."""
+
+    def __call__(self, *buffers: bytes | memoryview) -> None: ...
 
 
 class MissingFileError(DamagedCheckpointError):
@@ -159,12 +164,8 @@ class LocalLocation(Location):
 
     def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
         with self._trying("read"), open(self.url, "rb", buffering=0) as file:
-            file.seek(offset)
-            for buffer in buffers:
-                while len(buffer):
-                    if not (count := file.readinto(buffer)):
-                        raise self._cut_short()
-                    buffer = buffer[count:]
+            if direct.read(file, offset, buffers) < sum(map(len, buffers)):
+                raise self._cut_short()
 
     @contextmanager
     def create(self) -> Iterator[Write]:

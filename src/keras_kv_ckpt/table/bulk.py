@@ -4,30 +4,56 @@ import threading
 
 import numpy as np
 
-from keras_kv_ckpt.table.kernels import index, records
-from keras_kv_ckpt.table.kernels.layout import EPOCH, HIGH, SIZE
-from keras_kv_ckpt.table.rows import Rows
+from keras_kv_ckpt.table import parallel
+from keras_kv_ckpt.table.aligned import PAGE, aligned_empty
+from keras_kv_ckpt.table.kernels import bulk as kernels
+from keras_kv_ckpt.table.kernels import records
+from keras_kv_ckpt.table.kernels.layout import EPOCH, HIGH, KEY, SIZE
+from keras_kv_ckpt.table.rows import Ints, Rows
 from keras_kv_ckpt.table.store import Store
+
+_MIN_REGION_BITS = 15  # 256 KiB of cells, which a core's cache holds
+_MAX_REGIONS = 1024
+
+
+class RepeatedKeyError(ValueError):
+    """A key was added twice. `row` is one of its places."""
+
+    def __init__(self, key: int, row: int) -> None:
+        super().__init__(f"Key {key} occurs twice")
+        self.row = row
 
 
 class BulkLoad:
-    """Room for exactly `size` records. Fill each `destination`, then `add` it."""
+    """Room for exactly `size` records. Fill each `destination`, then `add` it.
+
+    Indexed as they come, keys would each land on another page of a large index. So their cells are first
+    piled up by region, in the index's own memory, and the last `add` spreads out one pile after another.
+    """
 
     def __init__(self, store: Store, size: int, clock: int) -> None:
         if store.state[HIGH]:
             raise ValueError("Only a section that has never had records can be loaded in bulk")
         store.reserve(size)
         store.state[HIGH] = size
-        self._store, self._clock, self._linking = store, clock, threading.Lock()
+        self._store, self._clock, self._piling = store, clock, threading.Lock()
+        cells = len(store.index.cells)
+        self._region_bits = max((cells // _MAX_REGIONS).bit_length() - 1, _MIN_REGION_BITS)
+        self._pile_ends = np.arange(0, cells, 1 << self._region_bits)
+        self._left_over: list[Ints] = []
         self.missing = size
 
     def destination(self, start: int, stop: int) -> Rows:
         _, values, *slots = (column[start:stop] for column in self._store.records.columns)
-        keys, counts, ages = np.zeros((3, stop - start), np.int64)
+        keys, counts, ages = aligned_empty((3, stop - start), np.int64, PAGE)  # so that a disk can fill them
+        counts[:] = ages[:] = 0
         return Rows(keys, values, dict(zip(self._store.slots, slots, strict=False)), counts, ages)
 
     def add(self, start: int, rows: Rows) -> None:
-        """Takes in a filled `destination`. Slots that it no longer has get their initial value."""
+        """Takes in a filled `destination`. Slots that it no longer has get their initial value.
+
+        If any key was repeated, the last call raises `RepeatedKeyError`.
+        """
         store, stop = self._store, start + len(rows)
         meta, _, *slots = store.records.columns
         for (name, value), slot in zip(store.slots.items(), slots, strict=False):
@@ -38,9 +64,31 @@ class BulkLoad:
         records.write_meta(
             meta[start:stop], rows.keys, rows.counts, rows.ages, self._clock, int(store.state[EPOCH])
         )
-        with self._linking:
-            repeated = index.link(store.index.cells, store.state, meta, rows.keys, start)
-            if repeated >= 0:
-                raise ValueError(f"Key {rows.keys[repeated]} occurs twice")
-            store.state[SIZE] += len(rows)
+        new = np.empty(len(rows), np.int64)
+        kernels.make_cells(store.state, rows.keys, start, new)
+        with self._piling:
+            kernels.pile_up(store.index.cells, store.state, self._region_bits, self._pile_ends, new)
+            self._left_over.append(new[new != 0])
             self.missing -= len(rows)
+            if not self.missing:
+                self._spread_piles()
+
+    def _spread_piles(self) -> None:
+        store, cells = self._store, self._store.index.cells
+
+        def spread(region: int) -> Ints:
+            start, end = region << self._region_bits, self._pile_ends[region]
+            pile = cells[start:end].copy()
+            cells[start:end] = 0
+            return self._link(pile, min(start + (1 << self._region_bits), len(cells)))
+
+        past_their_region = parallel.each(spread, range(len(self._pile_ends)), len(cells))
+        self._link(np.concatenate([*self._left_over, *past_their_region]), 2 * len(cells))
+        store.state[SIZE] = store.state[HIGH]
+
+    def _link(self, new: Ints, stop: int) -> Ints:
+        """Returns the cells that have found no place before `stop`. Past the index's end, probes wrap."""
+        store, meta = self._store, self._store.records.columns[0]
+        if (row := kernels.link_cells(store.index.cells, store.state, meta, new, stop)) >= 0:
+            raise RepeatedKeyError(meta[row, KEY], row)
+        return new.compress(new != 0)

@@ -15,7 +15,7 @@ from keras_kv_ckpt.table.kernels import snapshot as kernels
 from keras_kv_ckpt.table.kernels.layout import HIGH, SNAPSHOT_HIGH, SNAPSHOT_SINCE, UNDO_SIZE
 from keras_kv_ckpt.table.keys import BUCKETS
 from keras_kv_ckpt.table.records import Records
-from keras_kv_ckpt.table.rows import Floats, Ints, Keys, Rows, Section
+from keras_kv_ckpt.table.rows import Floats, Ints, Keys, Rows, Section, chunk_rows
 from keras_kv_ckpt.table.store import Store
 
 _SCAN = 1 << 15  # rows looked at in one go, for which an update may have to wait
@@ -63,31 +63,39 @@ class SectionSnapshot:
         return removed.compress(gone)
 
     def read(self, start: int, stop: int, out: Rows | None = None) -> Rows:
-        """Copies records into `out`, with the slots that it has. Raises `FloatingPointError` on NaN."""
+        """Copies records into `out`, with the slots that it has. Raises `FloatingPointError` on NaN.
+
+        The larger the part, the closer together its records lie, and the less time each takes.
+        """
         rows = self._sort()[1][start:stop]
         chunk = Rows.empty(len(rows), self.dim, self.slots) if out is None else out[: len(rows)]
-        assert chunk.counts is not None
-        assert chunk.ages is not None
-        places = np.empty(len(rows), np.int64)
         targets = {"row": chunk.values} | {
             name: chunk.slots[name] for name in self.slots if name in chunk.slots
         }
-        with self._reading() as store:
-            meta = store.records.columns[0], store.undo.columns[0]
-            kernels.read_meta(
-                *meta, rows, self._mark, self._clock, places, chunk.keys, chunk.counts, chunk.ages
-            )
-            del meta  # a view would keep the records from growing
-            for column, name in enumerate(("row", *self.slots), 1):
-                if name in targets:
-                    kernels.read_column(
-                        store.records.columns[column], store.undo.columns[column], places, targets[name]
-                    )
+        moves = np.empty(len(rows), np.int64)
+        kernels.plan_moves(rows, moves)
+        moves.sort()  # into the order of memory
+        step = min(_SCAN, 2 * chunk_rows(self.dim, len(self.slots)))
+        for first in range(0, len(moves), step):
+            self._copy(moves[first : first + step], chunk, targets)
         for name, target in targets.items():
             if not kernels.all_finite(target.reshape(-1).view(np.int32)):
                 key = chunk.keys[~np.isfinite(target).all(axis=1)][0]
                 raise FloatingPointError(f"The {name} of key {key} holds NaN or infinity")
         return chunk
+
+    def _copy(self, moves: Ints, chunk: Rows, targets: Mapping[str, Floats]) -> None:
+        assert chunk.counts is not None
+        assert chunk.ages is not None
+        with self._reading() as store:
+            meta = store.records.columns[0], store.undo.columns[0]
+            kernels.read_meta(*meta, moves, self._mark, self._clock, chunk.keys, chunk.counts, chunk.ages)
+            del meta  # a view would keep the records from growing
+            for column, name in enumerate(("row", *self.slots), 1):
+                if name in targets:
+                    kernels.read_column(
+                        store.records.columns[column], store.undo.columns[column], moves, targets[name]
+                    )
 
     def _sort(self) -> tuple[Ints, NDArray[np.int32]]:
         with self._sorting:

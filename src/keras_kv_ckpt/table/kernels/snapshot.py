@@ -41,40 +41,37 @@ def sort_into_buckets(keys: Array, rows: Array, cursors: Array, order: Array) ->
 
 
 @kernel
-def read_meta(
-    meta: Array,
-    undo: Array,
-    rows: Array,
-    mark: int,
-    clock: int,
-    places: Array,
-    keys: Array,
-    counts: Array,
-    ages: Array,
-) -> None:
-    """Fills the outputs, and `places` with each record's row, or -1 - its place in the undo log."""
-    n = len(rows)
-    for i in range(n):
-        if i + 2 * AHEAD < n:
-            prefetch(meta, rows[i + 2 * AHEAD])
-        source, row, stamp = meta, np.int64(rows[i]), meta[rows[i], STAMP]
-        places[i] = row
-        if stamp >> 32 > mark:
-            source, row = undo, (stamp & LOW_HALF) - 1
-            places[i] = -1 - row
-        keys[i], counts[i], ages[i] = source[row, KEY], source[row, COUNT], clock - source[row, UPDATED]
+def plan_moves(rows: Array, moves: Array) -> None:
+    """A move is a record's row << 32 | its place in the output."""
+    for i in range(len(rows)):
+        moves[i] = np.int64(rows[i]) << 32 | i
 
 
 @kernel
-def read_column(column: Array, undo: Array, places: Array, out: Array) -> None:
-    n = len(places)
+def read_meta(
+    meta: Array, undo: Array, moves: Array, mark: int, clock: int, keys: Array, counts: Array, ages: Array
+) -> None:
+    """Fills the outputs. The move of a record that has changed gets -1 - its place in the log as its row."""
+    n = len(moves)
     for i in range(n):
-        if i + 2 * AHEAD < n:
-            prefetch(column, max(places[i + 2 * AHEAD], 0))
-        if places[i] >= 0:
-            copy_row(out, i, column, places[i])
+        prefetch(meta, moves[min(i + 2 * AHEAD, n - 1)] >> 32)
+        source, row, to = meta, moves[i] >> 32, moves[i] & LOW_HALF
+        if meta[row, STAMP] >> 32 > mark:
+            source, row = undo, (meta[row, STAMP] & LOW_HALF) - 1
+            moves[i] = (-1 - row) << 32 | to
+        keys[to], counts[to], ages[to] = source[row, KEY], source[row, COUNT], clock - source[row, UPDATED]
+
+
+@kernel
+def read_column(column: Array, undo: Array, moves: Array, out: Array) -> None:
+    n = len(moves)
+    for i in range(n):
+        prefetch(column, max(moves[min(i + 2 * AHEAD, n - 1)] >> 32, 0))
+        row, to = moves[i] >> 32, moves[i] & LOW_HALF
+        if row >= 0:
+            copy_row(out, to, column, row)
         else:
-            copy_row(out, i, undo, -1 - places[i])
+            copy_row(out, to, undo, -1 - row)
 
 
 @kernel

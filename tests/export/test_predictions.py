@@ -36,6 +36,12 @@ def test_many_chunks_with_holes_are_served_to_concurrent_callers(tmp_path):
         )
 
 
+def test_spare_places_match_no_key(tmp_path):
+    model, ids = lookup_model([5, 6]), np.arange(-300, 300).repeat(2)
+    served = exported(model, tmp_path)
+    np.testing.assert_array_equal(served.serve(ids), model.get_layer("items").table.lookup(ids))
+
+
 def test_exports_keep_their_own_rows(tmp_path):
     model = lookup_model()
     table, first = model.get_layer("items").table, exported(model, tmp_path)
@@ -100,8 +106,10 @@ def test_a_trained_model_serves_without_this_package_or_its_training_state(tmp_p
 
     saved = tf.train.list_variables(str(tmp_path / "export/variables/variables"))
     matrices = sorted(shape for _, shape in saved if len(shape) == 2)
-    assert matrices == [[2, 7]] * 3 + [[24, 1]] + [[2340, 7]] * 3  # rows, the dense kernel and pools
-    assert len(saved) == 1 + 2 + 3 * 5  # TensorFlow's own entry, the dense layer and the tables
+    assert (
+        matrices == [[10, 7]] * 3 + [[24, 1]] + [[2340, 7]] * 3
+    )  # 2 rows and 8 spare, the dense kernel and pools
+    assert len(saved) == 1 + 2 + 3 * 4  # TensorFlow's own entry, the dense layer and the tables
 
 
 class Pooled(keras.Model):

@@ -10,7 +10,7 @@ from keras_kv_ckpt.table.rows import Floats, Keys
 
 _POOL_VALUES = 1 << 14  # small enough to stay in the processor's cache
 _OFFSET = np.uint64(0x9E3779B97F4A7C15)  # `mix` maps 0 to 0, which would give key 0 a whole pool row
-_HALF = np.uint64(1 << 32)
+_HALF = np.uint64(32)
 
 
 def pool_rows(dim: int) -> int:
@@ -29,8 +29,8 @@ def pool_seed(key_bits: Any) -> Any:
 
 
 def pool_row(mixed_seed: Any, factor: Any, rows: Any) -> Any:
-    """Which of the pool's `rows` a column comes from. All uint64, in numpy, numba or TensorFlow."""
-    return mixed_seed * factor // _HALF * rows // _HALF
+    """Which of the pool's `rows` a column comes from. All uint64, in numpy, numba or an export's graph."""
+    return (mixed_seed * factor >> _HALF) * rows >> _HALF
 
 
 def initial_rows(keys: Keys, pool: Floats) -> Floats:

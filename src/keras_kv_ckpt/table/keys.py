@@ -1,5 +1,6 @@
 """From ids to keys, and from keys to their bucket and owner. Checkpoints depend on all of it."""
 
+from itertools import compress
 from typing import Any
 
 import farmhash
@@ -12,15 +13,15 @@ STRING_KEYS = 2**63 - 1
 BUCKETS = 4096
 
 _KEYS_PER_BUCKET = np.uint64(2**64 // BUCKETS)
-_SHIFTS = np.uint64(1 << 30), np.uint64(1 << 27), np.uint64(1 << 31)
+_SHIFTS = np.uint64(30), np.uint64(27), np.uint64(31)
 _FACTORS = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
 
 
 def mix(bits: Any) -> Any:
-    """SplitMix64's finaliser on uint64. It divides to shift, so numpy, numba and TensorFlow all run it."""
-    bits = (bits ^ (bits // _SHIFTS[0])) * _FACTORS[0]
-    bits = (bits ^ (bits // _SHIFTS[1])) * _FACTORS[1]
-    return bits ^ (bits // _SHIFTS[2])
+    """SplitMix64's finaliser on uint64, in numpy, numba or an export's graph."""
+    bits = (bits ^ (bits >> _SHIFTS[0])) * _FACTORS[0]
+    bits = (bits ^ (bits >> _SHIFTS[1])) * _FACTORS[1]
+    return bits ^ (bits >> _SHIFTS[2])
 
 
 def bucket_of_hash(mixed: Any) -> Any:
@@ -56,20 +57,43 @@ def as_keys(ids: ArrayLike, mask_zero: bool = False) -> Keys:
         raise TypeError(
             f"Ids must be integers or strings, because floats lose digits. Received: {array.dtype}"
         )
-    items = array.ravel().tolist()
-    if set(map(type, items)) == {int} and min(items) >= -(2**63) and max(items) < 2**63:
-        return array.astype(np.int64, order="C")
-    return np.fromiter((_key_of(item, mask_zero) for item in items), np.int64, len(items)).reshape(
-        array.shape
-    )
+    return _keys_of_objects(array.ravel().tolist(), mask_zero).reshape(array.shape)
 
 
-def _key_of(item: object, mask_zero: bool) -> int:
-    if isinstance(item, str):
-        item = item.encode()
-    if isinstance(item, bytes):
-        # The same as `tf.strings.to_hash_bucket_fast`, which the layer uses.
-        return 0 if mask_zero and not item else int(farmhash.Fingerprint64(item)) % STRING_KEYS
-    if isinstance(item, int | np.integer) and -(2**63) <= int(item) < 2**64:
-        return (int(item) + 2**63) % 2**64 - 2**63
-    raise TypeError(f"Ids must be 64-bit integers or strings. Received: {item!r}")
+def _keys_of_objects(items: list[Any], mask_zero: bool) -> Keys:
+    kinds = set(map(type, items))
+    if kinds <= {str, bytes, np.str_}:
+        return _keys_of_strings(items, mask_zero)
+    if kinds <= {int, np.int64}:
+        return _keys_of_integers(items)
+    for item in items:
+        if not isinstance(item, str | bytes | int | np.integer):
+            raise _not_an_id(item)
+    is_string = np.array([isinstance(item, str | bytes) for item in items])
+    keys = np.empty(len(items), np.int64)
+    keys[is_string] = _keys_of_strings(list(compress(items, is_string)), mask_zero)
+    keys[~is_string] = _keys_of_integers(list(compress(items, ~is_string)))
+    return keys
+
+
+def _keys_of_strings(items: list[str | bytes], mask_zero: bool) -> Keys:
+    """The same as `tf.strings.to_hash_bucket_fast`, which the layer uses. Text is hashed as UTF-8."""
+    hashes = np.fromiter(map(farmhash.Fingerprint64, items), np.uint64, len(items))
+    keys: Keys = (hashes % np.uint64(STRING_KEYS)).view(np.int64)
+    if mask_zero:
+        keys *= np.fromiter(map(bool, items), bool, len(items))
+    return keys
+
+
+def _keys_of_integers(items: list[int]) -> Keys:
+    try:
+        return np.fromiter(items, np.int64, len(items))
+    except OverflowError:  # those from 2**63 on stand for their bits
+        for item in (min(items), max(items)):
+            if not -(2**63) <= item < 2**64:
+                raise _not_an_id(item) from None
+        return np.array([int(item) % 2**64 for item in items], np.uint64).view(np.int64)
+
+
+def _not_an_id(item: object) -> TypeError:
+    return TypeError(f"Ids must be 64-bit integers or strings. Received: {item!r}")

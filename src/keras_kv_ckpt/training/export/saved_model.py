@@ -1,6 +1,6 @@
 """`export`: traces a model with stock lookups, and saves what that trace needs and nothing else."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import keras
@@ -48,17 +48,22 @@ def export(model: keras.Model, path: PathLike, *, input_signature: Any = None) -
 
     tables: dict[int, ServedTable] = {}
     try:
-        _save(model, _trace(model, signature, tables), signature, location)
+        predict = _trace(model, signature, tables)
+        _save(model, predict, tables.values(), signature, location)
     finally:
         for table in tables.values():
             table.release()
 
 
-def _save(model: keras.Layer, predict: Any, signature: list[Any], location: Location) -> None:
+def _save(
+    model: keras.Layer, predict: Any, tables: Iterable[ServedTable], signature: list[Any], location: Location
+) -> None:
     serving_default = wire.dense_signature(predict, signature, inputs.input_names(model, signature))
     root = internals.AutoTrackable()
     root.serve = tf.function(lambda *args: predict(*args), input_signature=signature, autograph=False)
-    root.variables = list(predict.variables)
+    # A trace does not list the variables that it reads only with `gather_nd`.
+    variables = [*predict.variables, *(variable for table in tables for variable in table.variables)]
+    root.variables = list({id(variable): variable for variable in variables}.values())
     root.resources = _resources(model, predict)
     with destination.staging(location) as folder:
         tf.saved_model.save(root, str(folder), signatures={"serving_default": serving_default})

@@ -4,6 +4,8 @@ import importlib
 import sys
 from typing import TYPE_CHECKING, Any
 
+import wrapt
+
 from keras_kv_ckpt.errors import CheckpointError
 
 if TYPE_CHECKING:
@@ -43,6 +45,7 @@ _HOMES = {
     "warm_start": "training.checkpointing.warm",
     "write_checkpoint": "formats.writing",
 }
+_KERAS_HALF = "training", "distribute", "internals"
 
 __all__ = [
     "CheckpointError",
@@ -68,8 +71,8 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    if name == "MultiWorkerStrategy":
-        __getattr__("KvEmbedding")  # brings the changes to Keras that `fit` needs under the strategy
+    if _HOMES[name].startswith(_KERAS_HALF):
+        importlib.import_module(f"{__name__}.training.layer")  # brings all the changes to Keras
     return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
 
 
@@ -77,5 +80,11 @@ def __dir__() -> list[str]:
     return __all__
 
 
-if "keras" in sys.modules:
-    __getattr__("KvEmbedding")  # registers the layer, which `load_model` must find
+def _join_keras(_: object) -> None:
+    """Registers the layer for `load_model`, and hooks `Model.fit` before anyone has looked that up."""
+    # If it is one of these that imports Keras, they are not ready to be imported themselves.
+    if not any(f"{__name__}.{name}" in sys.modules for name in _KERAS_HALF):
+        __getattr__("KvEmbedding")
+
+
+wrapt.register_post_import_hook(_join_keras, "keras")

@@ -16,6 +16,7 @@ import tempfile
 
 EPOCHS_PER_STAGE = 2
 BATCH_SIZE = 480  # over all workers
+QUIET = {"TF_CPP_MIN_LOG_LEVEL": "3", "TF_ENABLE_ONEDNN_OPTS": "0"}  # oneDNN prints a notice at any level
 
 
 def train(directory: str, epochs: int) -> None:
@@ -51,7 +52,7 @@ def launch(count: int, directory: str, epochs: int) -> None:
     try:
         for index in range(count):
             config = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}})
-            environment = {"TF_CPP_MIN_LOG_LEVEL": "3", **os.environ, "TF_CONFIG": config}
+            environment = {**QUIET, **os.environ, "TF_CONFIG": config}
             processes.append(subprocess.Popen(command, env=environment))
         if any(process.wait() for process in processes):
             sys.exit("A worker has failed.")

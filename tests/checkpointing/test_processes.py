@@ -97,6 +97,7 @@ def test_extra_memory_does_not_grow_with_the_table(tmp_path):
 def test_the_example_is_killed_resumes_and_can_be_run_again(tmp_path, monkeypatch, capsys):
     example = ROOT / "examples" / "movie_ratings.py"
     assert exit_code(example, "--directory", tmp_path, "--kill-at", 250) == -signal.SIGKILL
+    monkeypatch.setenv("TF_ENABLE_ONEDNN_OPTS", "0")  # or the example's own setting would outlast the test
     monkeypatch.syspath_prepend(example.parent)
     monkeypatch.setattr(sys, "argv", [str(example), "--directory", str(tmp_path)])
     outputs = []

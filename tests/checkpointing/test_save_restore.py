@@ -135,7 +135,7 @@ def test_unnamed_layers_match_by_position_and_every_optimizer_is_restored(tmp_pa
     for each in model, other:
         each.compile("rmsprop", "mse", run_eagerly=True)
     kv.save(train(model, range(3)), tmp_path)
-    with pytest.raises(kv.CheckpointError, match="not built: call it on a batch"):
+    with pytest.raises(kv.CheckpointError, match=r"^The model is not built"):
         kv.restore(other, tmp_path)
     other(X)
     kv.restore(other, tmp_path)

@@ -45,9 +45,12 @@ class Match:
         self._weights = self._pair("weight", parts.weights, saved_weights)
         for name, saved in self._weights.items():
             self._add(saved, parts.weights[name])
-        if parts.model.built:
-            self._raise(CheckpointError, "To load only what matches, use `kv.warm_start`.")
-        self._raise(CheckpointError, "The model is not built: call it on a batch first.")
+        if not parts.model.built and len(self._weights) < len(saved_weights):
+            raise CheckpointError(
+                f"The model is not built, so it lacks weights that {checkpoint.path} has. Call it on a batch "
+                "first."
+            )
+        self._raise(CheckpointError, "To load only what matches, use `kv.warm_start`.")
 
         if with_optimizers:
             self._match_optimizers(record)

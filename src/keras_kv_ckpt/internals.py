@@ -1,6 +1,7 @@
 """Every use of a private name of Keras or TensorFlow. The tests of their callers run them for real."""
 
 import contextlib
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -70,10 +71,41 @@ def serialize_shared(shared: Any) -> dict[str, Any]:
     return {**keras.saving.serialize_keras_object(shared), "shared_object_id": id(shared)}
 
 
-def spool_archives_to_disk(is_large: Callable[[keras.Layer], bool]) -> None:
-    """Keras builds a `.keras` file in memory if the model's variables fit, and it cannot see tables."""
-    fits = saving_lib.is_memory_sufficient
-    saving_lib.is_memory_sufficient = lambda model: not is_large(model) and fits(model)
+def open_archived_weights_with(open_member: Callable[..., Any], applies: Callable[[Any], bool]) -> None:
+    """Has Keras open the weights in a `.keras` file as `open_member(archive, name)`, for some models."""
+    store_class, chosen = saving_lib.H5IOStore, threading.local()
+    stock_fits, stock_load = saving_lib.is_memory_sufficient, saving_lib.load_weights_only
+    stock_open, stock_close = store_class._get_h5_file, store_class.close
+
+    def fits(model: Any) -> Any:
+        chosen.applies = applies(model)
+        if chosen.applies:  # either answer leads to a copy, but an error to a store on the archive itself
+            raise OSError("The weights of this model are not to be copied")
+        return stock_fits(model)
+
+    def load_weights(model: Any, *args: Any, **kwargs: Any) -> Any:
+        chosen.applies = applies(model)
+        return stock_load(model, *args, **kwargs)
+
+    def open_file(store: Any, name: Any, mode: str | None = None) -> Any:
+        if not vars(chosen).pop("applies", False) or store.archive is None:
+            return stock_open(store, name, mode)
+        with contextlib.ExitStack() as stack:
+            member = stack.enter_context(open_member(store.archive, str(name)))
+            file = stack.enter_context(saving_lib.h5py.File(member, store.mode))
+            store.opened_in_archive = stack.pop_all()
+        return file
+
+    def close(store: Any) -> None:
+        if not hasattr(store, "opened_in_archive"):
+            stock_close(store)
+        elif store.archive is None:  # how Keras tells a store that saving has failed
+            store.opened_in_archive.__exit__(*sys.exc_info())
+        else:
+            store.opened_in_archive.close()
+
+    saving_lib.is_memory_sufficient, saving_lib.load_weights_only = fits, load_weights
+    store_class._get_h5_file, store_class.close = open_file, close
 
 
 def replace_input(op: tf.Operation, position: int, tensor: tf.Tensor) -> None:
@@ -174,6 +206,15 @@ def is_better_higher(model: keras.Model, monitor: str) -> bool | None:
     return probe.monitor_op is keras.ops.greater
 
 
+def has_swapped(swapper: keras.callbacks.SwapEMAWeights) -> bool:
+    """Whether the model has the averages just now, and the optimizer the weights to train on."""
+    return bool(swapper._ema_weights_in_model)
+
+
+def set_has_swapped(swapper: keras.callbacks.SwapEMAWeights, value: bool) -> None:
+    swapper._ema_weights_in_model = value
+
+
 def set_initial_epoch(model: keras.Model, epoch: int | None) -> None:
     """Overrides `initial_epoch` from `on_train_begin`, and for every later `fit` until it is `None`."""
     model._initial_epoch = epoch
@@ -187,6 +228,8 @@ class EpochSource:
         self.begin_epoch: Callable[[], Iterator[Any]] = epoch_iterator._enumerate_iterator
         self.catch_end_of_data = epoch_iterator.catch_stop_iteration
         self.steps_per_execution = int(epoch_iterator.steps_per_execution)
+        self.spans_epochs = bool(epoch_iterator.steps_per_epoch)
+        self.data_length: int | None = epoch_iterator.data_adapter.num_batches
 
     @property
     def steps_per_epoch(self) -> int | None:
@@ -202,7 +245,11 @@ class EpochSource:
     def forget_length(self) -> None:
         """Keras cuts later epochs to the length of the first, if it had to find that out by reading."""
         if self._source.steps_per_epoch is None:
-            self._source._num_batches = self._source.data_adapter.num_batches
+            self._source._num_batches = self.data_length
+
+    def count_as_read(self, batches: int) -> None:
+        """Keras counts the batches that it has drawn, to know when the data must start over."""
+        self._source._steps_seen += batches
 
     def abandon_epoch(self) -> None:
         """Stops the threads of a `PyDataset` whose epoch has begun and will not be run."""

@@ -1,5 +1,6 @@
 """What may differ between a run and its restart, and what must not."""
 
+import csv
 import signal
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from tests.checkpointing.models import (
     state_of,
     steps_in,
     stop,
+    table_of,
 )
 
 
@@ -116,6 +118,51 @@ def test_another_batch_size_is_refused_in_mid_epoch(tmp_path):
     assert fit(model, kv.KvCheckpoint(tmp_path), epochs=2).epoch == [1]
 
 
+def numbered(size):
+    """The ids 0 to 95, once each, in a dataset whose length is not known."""
+    return tf.data.Dataset.range(96).map(lambda id: (id, 0.0)).filter(lambda x, y: True).batch(size)
+
+
+def counts_of(model):
+    return table_of(model).counts(np.arange(96)).tolist()
+
+
+@pytest.mark.parametrize("steps_per_epoch", [None, 12])
+def test_another_batch_size_is_refused_also_if_the_length_does_not_show_it(tmp_path, steps_per_epoch):
+    def run(model, size, *others):
+        fit(model, kv.KvCheckpoint(tmp_path), *others, data=numbered(size), steps_per_epoch=steps_per_epoch)
+        return model
+
+    run(new(), 8, Steps(2, stop))
+    model = new()
+    with pytest.raises(
+        kv.CheckpointError, match="after batch 2, with 8 examples in each, but a batch now has 16"
+    ):
+        run(model, 16)
+    assert counts_of(run(model, 8)) == [1] * 96
+
+
+def test_batches_that_vary_in_size_are_not_taken_for_another_batch_size(tmp_path):
+    def run(sizes, *others):
+        batches = ((X[:size], Y[:size]) for size in sizes)
+        fit(new(), kv.KvCheckpoint(tmp_path), *others, data=batches)
+
+    run([3, 5, 3, 3, 5], Steps(2, stop))
+    run([5, 3, 5, 3, 3])
+    assert steps_in(tmp_path) == [2, 5]
+
+
+@pytest.mark.parametrize("is_known", [False, True])
+@pytest.mark.parametrize(("size", "steps", "end"), [(4, 6, 72), (4, 3, 48), (12, 3, 96), (8, 2, 56)])
+def test_a_pass_over_several_epochs_keeps_its_place_in_other_batches(tmp_path, size, steps, end, is_known):
+    for epochs, (batch_size, length) in enumerate([(8, 3), (size, steps), (size, steps)], 1):
+        data = numbered(batch_size)
+        if is_known:
+            data = data.apply(tf.data.experimental.assert_cardinality(96 // batch_size))
+        fit(model := new(), kv.KvCheckpoint(tmp_path), data=data, steps_per_epoch=length, epochs=epochs)
+    assert counts_of(model) == [1] * end + [0] * (96 - end)
+
+
 def test_data_of_unknown_length_is_not_cut_to_the_length_that_it_had(tmp_path):
     data = tf.data.Dataset.from_tensor_slices((X, Y)).filter(lambda x, y: True)
     fit(new(), kv.KvCheckpoint(tmp_path), data=data.batch(16))
@@ -204,6 +251,49 @@ def test_a_stopped_run_goes_on_from_its_own_weights_and_not_from_the_best(tmp_pa
     kv.restore(restored, kv.open_checkpoint(tmp_path / "broken"))
     assert_same(restored, stopped)
     assert_same(run("broken"), run("unbroken"))
+
+
+@pytest.mark.parametrize("swapped_in", ["best", "averaged"])
+def test_a_later_callback_that_stops_at_an_epochs_end_leaves_the_runs_own_weights(tmp_path, swapped_in):
+    def run(folder, *others):
+        model = new(keras.optimizers.SGD(use_ema=swapped_in == "averaged"), table={"optimizer": "sgd"})
+        stopper = keras.callbacks.EarlyStopping(patience=9, restore_best_weights=swapped_in == "best")
+        fit(
+            model,
+            Scores(2, 3, 1),
+            stopper,
+            kv.KvCheckpoint(tmp_path / folder, save_freq=100),
+            *others,
+            epochs=3,
+        )
+        return model
+
+    limit = keras.callbacks.LambdaCallback(on_epoch_end=lambda epoch, _: epoch == 1 and stop(limit.model))
+    run("broken", limit)
+    assert_same(run("broken"), run("unbroken"))
+
+
+def test_averages_that_were_swapped_in_for_the_save_are_swapped_out_again(tmp_path):
+    def run(folder, *others):
+        model = new(keras.optimizers.SGD(use_ema=True), table={"optimizer": "sgd"})
+        swap = keras.callbacks.SwapEMAWeights(swap_on_epoch=True)
+        fit(model, swap, kv.KvCheckpoint(tmp_path / folder), *others, epochs=2)
+        return model
+
+    with pytest.raises(Crash):
+        run("broken", Steps(8, crash))
+    assert_same(run("broken"), run("unbroken"))
+
+
+def test_a_restart_adds_to_the_csv_log_and_a_new_run_replaces_it(tmp_path):
+    logger = keras.callbacks.CSVLogger(log := tmp_path / "log.csv")
+
+    def epochs_in_log(run, epochs):
+        fit(new(), logger, kv.KvCheckpoint(tmp_path / "ckpt", run=run), epochs=epochs)
+        return [int(line["epoch"]) for line in csv.DictReader(log.read_text().splitlines())]
+
+    calls = ("mon", 1), ("mon", 2), ("mon", 2), ("tue", 1)
+    assert [epochs_in_log(*call) for call in calls] == [[0], [0, 1], [0, 1], [0]]
 
 
 def test_a_finished_run_does_not_put_its_best_weights_over_later_training(tmp_path):

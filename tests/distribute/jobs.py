@@ -3,9 +3,11 @@
 import os
 import signal
 import time
+from pathlib import Path
 
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 from keras import optimizers as opt
 
@@ -213,6 +215,60 @@ def checkpointed(strategy, folder, stop_at=None, how=signal.SIGKILL, in_save=Fal
         callbacks.append(keras.callbacks.LambdaCallback(on_train_batch_begin=stop))
     history = model.fit(clicks(), epochs=4, shuffle=False, callbacks=callbacks, verbose=0).history
     return outcome(model) | {"loss": history["loss"][-1]}
+
+
+def counting_model(strategy):
+    with strategy.scope():
+        model = keras.Sequential([keras.Input((), dtype="int64"), kv.KvEmbedding(1, name="ids")])
+        model.compile("sgd", "mse")
+    return model
+
+
+def count(model, *callbacks, batch_size=4, epochs=2):
+    """Trains on the ids 0 to 15 as a dataset of unknown length, and returns this worker's counts."""
+    data = tf.data.Dataset.range(16).map(lambda id: (id, 1.0)).filter(lambda x, y: True).batch(batch_size)
+    model.fit(data, epochs=epochs, shuffle=False, callbacks=list(callbacks), verbose=0)
+    return model.layers[0].table.counts(np.arange(16))
+
+
+def trouble_on_one_worker(strategy, folder):
+    """Worker 1 alone asks to stop, in several ways, and then has a damaged shard."""
+    model, counts, is_culprit = counting_model(strategy), {}, strategy.workers.index == 1
+
+    def stop_at(hook, step):
+        def stop(number, logs):
+            if model.optimizer.iterations.numpy() == step:
+                model.stop_training = True
+
+        return [keras.callbacks.LambdaCallback(**{hook: stop})] * is_culprit
+
+    counts["no checkpoints"] = count(model, *stop_at("on_train_batch_end", 2))
+
+    model = counting_model(strategy)
+    model.make_train_function()
+
+    def step(iterator, stock=model.train_function):  # as a thread would, of which no callback tells
+        model.stop_training |= is_culprit and model.optimizer.iterations.numpy() == 1
+        return stock(iterator)
+
+    model.train_function = step
+    counts["no callback"] = count(model)
+
+    for hook, at in ("on_train_batch_begin", 1), ("on_train_batch_end", 3), ("on_epoch_end", 4):
+        model = counting_model(strategy)
+        counts[hook] = count(model, kv.KvCheckpoint(folder, save_freq=99), *stop_at(hook, at))
+
+    if is_culprit:
+        (shard,) = Path(kv.open_checkpoint(folder).path).glob("*.rows.worker-1.bin")
+        shard.write_bytes(b"!" + shard.read_bytes()[1:])
+    strategy.workers.gather(None)
+    model = counting_model(strategy)
+    with pytest.raises(kv.CheckpointError, match=r"rows\.worker-1\.bin"):
+        kv.restore(model, folder)
+    with pytest.raises(kv.CheckpointError, match="4 examples in each, but a batch now has 8"):
+        count(model, kv.KvCheckpoint(folder), batch_size=8)
+    counts["damage"] = count(model, kv.KvCheckpoint(folder))
+    return counts, model.history.epoch
 
 
 def save_and_load(strategy, folder, source):

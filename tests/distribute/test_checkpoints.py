@@ -70,6 +70,19 @@ def test_ctrl_c_on_one_worker_saves_on_all_with_several_steps_per_execution(tmp_
     )
 
 
+def test_a_stop_or_a_damaged_shard_on_one_worker_is_followed_by_all(tmp_path):
+    (first, epochs), (second, same) = Cluster(2, "trouble_on_one_worker", folder=tmp_path).results()
+    assert {case: (first[case] + second[case]).tolist() for case in first} == {
+        "no checkpoints": [1] * 8 + [0] * 8,
+        "no callback": [1] * 16,
+        "on_train_batch_begin": [1] * 8 + [0] * 8,
+        "on_train_batch_end": [1] * 12 + [0] * 4,
+        "on_epoch_end": [1] * 16,
+        "damage": [2] * 16,
+    }
+    assert epochs == same == [0, 1]  # from step 3, and not from the damaged end of the first epoch
+
+
 def test_the_example_resumes_on_another_number_of_workers():
     script = ROOT / "examples" / "multi_worker.py"
     printed = subprocess.run(

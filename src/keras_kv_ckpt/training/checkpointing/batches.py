@@ -1,14 +1,20 @@
 """Brings the data of a `fit` to the place where a run left off."""
 
+import functools
 import itertools
 import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import tensorflow as tf
+
+from keras_kv_ckpt.distribute.workers import Workers
 from keras_kv_ckpt.internals import EpochSource
 
 Execution = tuple[int, int, Iterator[Any]]  # its first and last step, and where its batches come from
+
+_BATCHES_MEASURED = 8  # so many that sizes which vary are hardly ever all the same
 
 
 class Batches:
@@ -17,27 +23,52 @@ class Batches:
     Each past epoch begins and ends as it did, so a seeded `Dataset.shuffle` or a `PyDataset` comes to the
     same order. Batches are read only from the iterator that training goes on with. That one is new in each
     epoch, unless `steps_per_epoch` makes it span several.
+
+    Attributes:
+        epoch_length: How many batches an epoch has, if that is known beforehand.
+        data_length: How many the data has, if that is known.
+        spans_epochs: Whether an epoch goes on in the data where the last one ended.
     """
 
-    def __init__(self, source: EpochSource) -> None:
-        self._source = source
+    def __init__(self, source: EpochSource, workers: Workers, skip_seen: bool) -> None:
+        self.epoch_length, self.data_length = source.steps_per_epoch, source.data_length
+        self.spans_epochs = source.spans_epochs
+        self._source, self._workers, self._skip_seen = source, workers, skip_seen
         self._begun: Iterator[Execution] | None = None
         self._iterator: Iterator[Any] | None = None  # the one that the next two are about
-        self._peeked: list[Any] = []
+        self._peeked: deque[Any] = deque()
         self._to_skip = 0
 
-    def peek(self) -> list[Any]:
-        """The first batch, or nothing if there is none. Training will still get it."""
+    @functools.cached_property
+    def size(self) -> int | None:
+        """How many examples a batch has over all workers, or 0 if that varies. Ask before the first epoch.
+
+        It is `None` where nothing is skipped, or where another size would show in the length of an epoch.
+        """
+        if not self._skip_seen or (self.epoch_length and not self.spans_epochs):
+            return None
+        shares = self._workers.gather([_examples_in(batch) for batch in self.peek(_BATCHES_MEASURED)])
+        sizes = [sum(parts) for parts in zip(*shares, strict=True)]
+        return sizes[0] if len(set(sizes[:-1] or sizes)) == 1 else 0  # the last one may be the data's last
+
+    def peek(self, count: int = 1) -> list[Any]:
+        """The first batches, if there are so many. Training will still get them."""
         if self._begun is None:
             executions = self._source.begin_epoch()
             first = list(itertools.islice(executions, 1))
             self._begun = itertools.chain(first, executions)
             for _, _, iterator in first:
-                self._iterator, self._peeked = iterator, list(itertools.islice(iterator, 1))
-        return self._peeked
+                self._iterator = iterator
+        self._peeked += itertools.islice(self._iterator or (), max(count - len(self._peeked), 0))
+        return list(self._peeked)[:count]
 
-    def pass_over(self, epoch_batches: Iterable[int]) -> None:
-        """Leaves behind whole epochs of these lengths."""
+    def pass_over(self, lead: int, epoch_batches: Iterable[int]) -> None:
+        """Leaves behind `lead` batches, and then whole epochs of these lengths."""
+        if not self._skip_seen:
+            return
+        if lead and self.peek():
+            self._to_skip += lead
+            self._source.count_as_read(lead)
         for length in epoch_batches:
             with warnings.catch_warnings(action="ignore"), self._source.catch_end_of_data():
                 for first, last, iterator in self._next_epoch():
@@ -46,10 +77,10 @@ class Batches:
                     self._skip(iterator, last + 1 - first)
         self._source.forget_length()  # with other data or another batch size, there may be more now
 
-    def epoch(self, trained: int, skip: bool) -> Iterator[Execution]:
-        """The executions after the first `trained` batches, which are read and dropped if `skip`."""
+    def epoch(self, trained: int) -> Iterator[Execution]:
+        """The executions after the first `trained` batches."""
         for first, last, iterator in self._next_epoch():
-            if first < trained and skip:
+            if first < trained and self._skip_seen:
                 self._skip(iterator, min(trained, last + 1) - first)
             if last >= trained:
                 yield first, last, iterator if self._iterator is None else self._caught_up(iterator)
@@ -65,13 +96,21 @@ class Batches:
 
     def _skip(self, iterator: Iterator[Any], count: int) -> None:
         if iterator is not self._iterator:
-            self._iterator, self._peeked, self._to_skip = iterator, [], 0
+            self._iterator, self._peeked, self._to_skip = iterator, deque(), 0
         self._to_skip += count
 
     def _caught_up(self, iterator: Iterator[Any]) -> Iterator[Any]:
         self._skip(iterator, 0)
-        batches, count = itertools.chain(self._peeked, iterator), self._to_skip
-        holds_peeked = bool(self._peeked) and not count
-        self._iterator, self._peeked, self._to_skip = None, [], 0
-        deque(itertools.islice(batches, count), maxlen=0)
-        return batches if holds_peeked else iterator
+        batches = itertools.chain((self._peeked.popleft() for _ in range(len(self._peeked))), iterator)
+        deque(itertools.islice(batches, self._to_skip), maxlen=0)
+        self._iterator, self._to_skip = iterator if self._peeked else None, 0
+        return batches if self._peeked else iterator
+
+
+def _examples_in(batch: Any) -> int:
+    """Over this worker's replicas."""
+    for leaf in tf.nest.flatten(batch):
+        parts = leaf.values if isinstance(leaf, tf.distribute.DistributedValues) else [leaf]
+        if getattr(parts[0], "shape", None) and parts[0].shape.rank:
+            return sum(part.shape[0] or 0 for part in parts)
+    return 0

@@ -6,14 +6,13 @@ from datetime import timedelta
 from typing import Any, Literal
 
 import keras
-from keras.callbacks import Callback, ProgbarLogger
+from keras.callbacks import Callback, LambdaCallback, ProgbarLogger
 
 from keras_kv_ckpt import internals
 from keras_kv_ckpt.checkpoint.manifest import as_json
 from keras_kv_ckpt.checkpoint.storage import PathLike
-from keras_kv_ckpt.distribute.workers import Workers
 from keras_kv_ckpt.training.checkpointing.batches import Batches
-from keras_kv_ckpt.training.checkpointing.companions import STATEFUL, Companions
+from keras_kv_ckpt.training.checkpointing.companions import Companions, arranged
 from keras_kv_ckpt.training.checkpointing.fit_hook import EnclosingCallback
 from keras_kv_ckpt.training.checkpointing.inventory import Inventory
 from keras_kv_ckpt.training.checkpointing.options import Options
@@ -95,17 +94,10 @@ class KvCheckpoint(EnclosingCallback):
                 "`KvCheckpoint` resumes a run by itself. Remove `BackupAndRestore`, which also would."
             )
         fit = self._fit = _Fit(model, self.options, Companions(callbacks), epochs)
-        # A checkpoint must see what these make of an epoch: a lower learning rate, or the end of the run.
-        last = max(
-            i for i, callback in enumerate(callbacks) if callback is self or isinstance(callback, STATEFUL)
-        )
-        callbacks.remove(self)
-        callbacks.insert(last, self)
-        if (workers := Inventory(model).workers).count > 1:
-            callbacks.append(_StopTogether(model, workers, any(map(_has_batch_hook, callbacks))))
+        last = LambdaCallback(on_epoch_end=lambda epoch, logs: fit.run.after_callbacks())
+        callbacks[:] = [fit, *arranged(callbacks, self), last]
         if adds_bar and not any(isinstance(callback, ProgbarLogger) for callback in callbacks):
             callbacks.append(_BarWithoutSizes())
-        callbacks.insert(0, fit)
         try:
             with internals.catching_epoch_source(model, fit.receive):
                 yield
@@ -120,8 +112,8 @@ class KvCheckpoint(EnclosingCallback):
     def on_train_begin(self, logs: Logs = None) -> None:
         if self._fit is None:
             raise RuntimeError(
-                "`KvCheckpoint` works only in Keras's own `Model.fit`, and must be made before that call "
-                "if the model has no `KvEmbedding`. In a loop of your own, use `kv.save` and `kv.restore`."
+                "`KvCheckpoint` works only in Keras's own `Model.fit`. In a loop of your own, use `kv.save` "
+                "and `kv.restore`."
             )
         self._fit.begin()
 
@@ -145,7 +137,8 @@ class _Fit(Callback):
         self._options, self._companions, self._epochs = options, companions, epochs
 
     def receive(self, source: internals.EpochSource) -> None:
-        self._source, self._batches = source, Batches(source)
+        self._source = source
+        self._batches = Batches(source, Inventory(self.model).workers, self._options.skip_seen)
 
     def begin(self) -> None:
         self.run = Run(self.model, self._options, self._source, self._batches, self._companions, self._epochs)
@@ -175,24 +168,3 @@ class _BarWithoutSizes(ProgbarLogger):
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         sizes = {key for table in Inventory(self.model).tables for key in size_keys(table)}
         super().on_epoch_end(epoch, {key: value for key, value in (logs or {}).items() if key not in sizes})
-
-
-class _StopTogether(Callback):
-    """Goes last, so that `stop_training` on one worker stops all at the same step."""
-
-    def __init__(self, model: keras.Model, workers: Workers, after_batches: bool) -> None:
-        super().__init__()
-        self.set_model(model)
-        self._workers = workers
-        if after_batches:  # otherwise nothing can stop training there, and a talk for each step is saved
-            self.on_train_batch_end = self.on_epoch_end
-
-    def on_epoch_end(self, _: int, logs: Logs = None) -> None:
-        self.model.stop_training = any(self._workers.gather(bool(self.model.stop_training)))
-
-
-def _has_batch_hook(callback: Callback) -> bool:
-    return any(
-        getattr(getattr(callback, name), "__func__", None) is not getattr(Callback, name)
-        for name in ("on_batch_end", "on_train_batch_end")
-    )

@@ -4,8 +4,16 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
-from keras.callbacks import Callback, EarlyStopping, ModelCheckpoint, ReduceLROnPlateau
+from keras.callbacks import (
+    Callback,
+    CSVLogger,
+    EarlyStopping,
+    ModelCheckpoint,
+    ReduceLROnPlateau,
+    SwapEMAWeights,
+)
 
+from keras_kv_ckpt import internals
 from keras_kv_ckpt.checkpoint.background import logger
 from keras_kv_ckpt.checkpoint.directory import list_checkpoints
 from keras_kv_ckpt.checkpoint.load import load_table
@@ -23,14 +31,27 @@ _COUNTERS: dict[type[Callback], tuple[str, ...]] = {
     ReduceLROnPlateau: ("wait", "cooldown_counter"),
     ModelCheckpoint: (),
 }
-STATEFUL = tuple(_COUNTERS)
+_STATEFUL = tuple(_COUNTERS)
+_SWAPPERS = "SwapEMAWeights"
 
 Place = tuple[str | None, int, int, int]  # run, fit, epoch and batch
 
 
+def arranged(callbacks: Sequence[Callback], saver: Callback) -> list[Callback]:
+    """Puts Keras's own on the side of `saver` where they must be. The user's keep their order."""
+    # A checkpoint must see what these make of an epoch: a lower learning rate, or the end of the run.
+    last = max(i for i, each in enumerate(callbacks) if each is saver or isinstance(each, _STATEFUL))
+    before = [each for each in callbacks[: last + 1] if each is not saver]
+    # These empty their files when training begins, unless they have been told by then that it goes on.
+    logs = [each for each in before if isinstance(each, CSVLogger)]
+    return [*(each for each in before if each not in logs), saver, *logs, *callbacks[last + 1 :]]
+
+
 class Companions:
     def __init__(self, callbacks: Sequence[Callback]) -> None:
-        self._callbacks = [callback for callback in callbacks if isinstance(callback, STATEFUL)]
+        self._callbacks = [callback for callback in callbacks if isinstance(callback, _STATEFUL)]
+        self._swappers = [callback for callback in callbacks if isinstance(callback, SwapEMAWeights)]
+        self._logs = [each for each in callbacks if isinstance(each, CSVLogger) and not each.append]
         self.stoppers = [callback for callback in callbacks if isinstance(callback, EarlyStopping)]
 
     def note(self, progress: Progress) -> None:
@@ -40,6 +61,8 @@ class Companions:
             | {"best": None if callback.best is None else repr(float(callback.best))}
             for name, callback, counters in self._named()
         }
+        if any(map(internals.has_swapped, self._swappers)):
+            progress.callbacks[_SWAPPERS] = {"has_swapped": 1}
 
     def have_new_best(self, progress: Progress) -> bool:
         """Whether an `EarlyStopping` holds the weights of the epoch that has just ended."""
@@ -56,9 +79,20 @@ class Companions:
                 callback.best = float(best)
                 for counter in counters:
                     setattr(callback, counter, int(saved.get(counter) or 0))
+        for swapper in self._swappers:
+            internals.set_has_swapped(swapper, _SWAPPERS in progress.callbacks)
         for stopper in self.stoppers:
             if stopper.restore_best_weights and stopper.best is not None:
                 _recover_best_weights(stopper, progress, parts, checkpoint)
+
+    def keep_logs(self) -> None:
+        """Until `close`, a `CSVLogger` adds to what the run has logged so far."""
+        for log in self._logs:
+            log.append = True
+
+    def close(self) -> None:
+        for log in self._logs:
+            log.append, log.append_header = False, True
 
     def _best_places(self, progress: Progress) -> set[Place | None]:
         return {_best_place(each, progress) for each in self.stoppers if each.best_weights is not None}

@@ -21,7 +21,6 @@ def decide(
     fit: int = 0,
     is_live: bool = False,
     stops_early: bool = False,
-    epoch_length: int | None = None,
     path: str = "The checkpoint",
 ) -> Verdict:
     """Raises where a retry cannot be told from new data.
@@ -33,7 +32,6 @@ def decide(
         fit: How many calls on this directory the script has made before.
         is_live: Whether the model already has the checkpoint's state, or has trained on from it.
         stops_early: Whether this call has an `EarlyStopping`. Without one, a run that was stopped goes on.
-        epoch_length: How many batches this call's epochs have, if it is known and batches are skipped.
         path: For messages.
     """
     if saved is None or (run is None and is_live):
@@ -41,7 +39,7 @@ def decide(
     is_finished = saved.epoch >= epochs or (saved.stopped_early and stops_early)
     if run is not None:
         if run == saved.run:
-            return Verdict.FINISHED if is_finished else _resume(saved, epoch_length, path)
+            return Verdict.FINISHED if is_finished else Verdict.RESUME
         return Verdict.FOLLOWED if run in saved.earlier_runs else Verdict.START
 
     if saved.run is not None:
@@ -53,22 +51,12 @@ def decide(
     elif is_finished:
         cause = "is from a run that `EarlyStopping` has ended"
     else:
-        return _resume(saved, epoch_length, path)
+        return Verdict.RESUME
     raise CheckpointError(
         f"{path} {cause}, so this could be a retry or new data. Label each run, as in "
         "`KvCheckpoint(directory, run='2027-01-04')`: a label trains once, and a new one trains on top. "
         "Or call `kv.restore(model, directory)` first, after which `fit` trains all its epochs."
     )
-
-
-def _resume(saved: Progress, epoch_length: int | None, path: str) -> Verdict:
-    if saved.batch and epoch_length and saved.epoch_length and epoch_length != saved.epoch_length:
-        raise CheckpointError(
-            f"{path} was saved after batch {saved.batch} of {saved.epoch_length}, but an epoch now has "
-            f"{epoch_length}, so skipping would miss or repeat data. Finish this epoch with the data and "
-            "the global batch size that it had, or start a new run on top with a new `run` label."
-        )
-    return Verdict.RESUME
 
 
 def starting_point(saved: Progress | None, run: str | None, fit: int, initial_epoch: int) -> Progress:

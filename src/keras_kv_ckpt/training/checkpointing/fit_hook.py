@@ -3,10 +3,13 @@
 import inspect
 import weakref
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import keras
+
+from keras_kv_ckpt.distribute.strategy import MultiWorkerStrategy
+from keras_kv_ckpt.training.checkpointing.stopping import StopTogether
 
 fitted_without_checkpoints: weakref.WeakSet[keras.Model] = weakref.WeakSet()
 
@@ -35,18 +38,20 @@ def fit(stock: Callable[..., Any], model: keras.Model, *args: Any, **kwargs: Any
             "A `fit` can resume from only one directory, so it takes only one `KvCheckpoint`. For a second "
             "copy, call `kv.save`."
         )
-    if not enclosing:
-        fitted_without_checkpoints.add(model)
-        return stock(model, *args, **kwargs)
+    strategy = model.distribute_strategy
+    if isinstance(strategy, MultiWorkerStrategy) and strategy.workers.count > 1:
+        callbacks.append(StopTogether(model, strategy.workers, callbacks))
 
-    epochs = range(call.arguments["initial_epoch"], call.arguments["epochs"])
-    adds_bar = not is_container and call.arguments["verbose"] != 0
-    with enclosing[0].enclose(model, callbacks, epochs, adds_bar):
-        if not is_container:
+    with ExitStack() as stack:
+        if enclosing:
+            epochs = range(call.arguments["initial_epoch"], call.arguments["epochs"])
+            adds_bar = not is_container and call.arguments["verbose"] != 0
+            stack.enter_context(enclosing[0].enclose(model, callbacks, epochs, adds_bar))
+        else:
+            fitted_without_checkpoints.add(model)
+        if is_container:
+            stack.callback(setattr, given, "callbacks", given.callbacks)
+            given.callbacks = callbacks
+        else:
             call.arguments["callbacks"] = callbacks
-            return stock(*call.args, **call.kwargs)
-        original, given.callbacks = given.callbacks, callbacks
-        try:
-            return stock(*call.args, **call.kwargs)
-        finally:
-            given.callbacks = original
+        return stock(*call.args, **call.kwargs)

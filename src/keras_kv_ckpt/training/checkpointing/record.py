@@ -20,8 +20,10 @@ class Progress(Struct):
         fit: How many calls of `fit` on this directory came before it in its script.
         epoch: The epoch under way, or the next, from 0.
         batch: How many batches of that epoch are trained.
-        epoch_batches: The length of each of its finished epochs.
+        epoch_batches: The length of each finished epoch, since the batches last changed.
+        lead: How many batches of the data come before the first of those epochs.
         epoch_length: How many batches an epoch has, if that was known beforehand.
+        batch_size: How many examples a batch has, if `epoch_length` does not tell. 0 if that varies.
         stopped_early: Whether `EarlyStopping` has ended it.
         has_ended: Whether its last `fit` has run to its very end.
         resume_from: The checkpoint before Keras, at a stop, put averaged or best weights in the place of
@@ -35,7 +37,9 @@ class Progress(Struct):
     epoch: Count = 0
     batch: Count = 0
     epoch_batches: tuple[Count, ...] = ()
+    lead: Count = 0
     epoch_length: Count | None = None
+    batch_size: Count | None = None
     stopped_early: bool = False
     has_ended: bool = False
     resume_from: str | None = None

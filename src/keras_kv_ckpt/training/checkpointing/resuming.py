@@ -17,7 +17,7 @@ from keras_kv_ckpt.checkpoint.directory import open_native, resume_candidates
 from keras_kv_ckpt.checkpoint.native import NativeCheckpoint
 from keras_kv_ckpt.distribute.workers import Workers
 from keras_kv_ckpt.errors import CheckpointError, DamagedCheckpointError
-from keras_kv_ckpt.training.checkpointing import optimizers, restoring, variables
+from keras_kv_ckpt.training.checkpointing import optimizers, place, restoring, variables
 from keras_kv_ckpt.training.checkpointing.agreement import together
 from keras_kv_ckpt.training.checkpointing.batches import Batches
 from keras_kv_ckpt.training.checkpointing.decision import Verdict, decide, starting_point
@@ -40,22 +40,21 @@ class Start:
     progress: Progress
 
 
-def start(
-    model: keras.Model,
-    batches: Batches,
-    options: Options,
-    epochs: range,
-    epoch_length: int | None,
-    stops_early: bool,
-) -> Start:
+def start(model: keras.Model, batches: Batches, options: Options, epochs: range, stops_early: bool) -> Start:
     parts, lineage, directory, run = Inventory(model), lineage_of(model), options.directory, options.run
     optimizers.note_given_rates(parts)
     workers, tie = parts.workers, tie_to(parts, directory)
     url, restored = tie.writer.directory, None
     paths = workers.gather(together(workers, lambda: resume_candidates(url) if workers.is_chief else None))[0]
     fit = lineage.fits.get(url, 0)
-    judge = partial(decide, run=run, epochs=epochs.stop, fit=fit, stops_early=stops_early)
-    judge = partial(judge, epoch_length=epoch_length if options.skip_seen else None)
+
+    def judge(saved: Progress | None, is_live: bool = False, path: str = "The checkpoint") -> Verdict:
+        verdict = decide(
+            saved, run=run, epochs=epochs.stop, fit=fit, is_live=is_live, stops_early=stops_early, path=path
+        )
+        if saved is not None and verdict is Verdict.RESUME and options.skip_seen:
+            place.check(saved, batches, path)
+        return verdict
 
     if not paths:
         if tie.writer.last is not None:  # the user has emptied the directory
@@ -77,11 +76,13 @@ def start(
     progress = tie.progress
     if progress is None or verdict is Verdict.START:
         progress = starting_point(progress, run, fit, epochs.start)
-    elif verdict is Verdict.RESUME and progress.epoch < epochs.start:
-        progress = replace(progress, epoch=epochs.start, batch=0)
+        progress.epoch_length = batches.epoch_length
+    elif verdict is Verdict.RESUME:
+        progress = place.translated(progress, batches)
+        if progress.epoch < epochs.start:
+            progress = replace(progress, epoch=epochs.start, batch=0)
     if verdict is not Verdict.FOLLOWED:
         tie.progress, tie.is_provisional = progress, False
-        progress.epoch_length = epoch_length
     if workers.is_chief and (restored is not None or verdict is not Verdict.START):
         internals.print_message(_summary(restored, verdict, run, progress))
     return Start(verdict, tie, progress)

@@ -40,18 +40,12 @@ class Run:
         companions: Companions,
         epochs: range,
     ) -> None:
-        start = resuming.start(
-            model, batches, options, epochs, source.steps_per_epoch, bool(companions.stoppers)
-        )
+        start = resuming.start(model, batches, options, epochs, bool(companions.stoppers))
         parts, last = Inventory(model), start.tie.writer.last
         self.workers = parts.workers
         self._model, self._options, self._source, self._batches = model, options, source, batches
-        self._companions, self._verdict, self._tie, self._progress = (
-            companions,
-            start.verdict,
-            start.tie,
-            start.progress,
-        )
+        self._verdict, self._tie, self._progress = start.verdict, start.tie, start.progress
+        self._companions = companions
         self._saver = Saver(model, options, start.tie)
         self._watch = Watch(self.workers, start.tie.writer, options.interval)
         self._scoring: Scoring | None = None
@@ -70,8 +64,10 @@ class Run:
         has_end_left = start.verdict is Verdict.FINISHED and not self._progress.has_ended
         if last is not None and (start.verdict is Verdict.RESUME or has_end_left):
             companions.resume(self._progress, parts, last)
-        if start.verdict is Verdict.RESUME and options.skip_seen:
-            batches.pass_over(self._progress.epoch_batches)
+        if start.verdict is not Verdict.START:
+            companions.keep_logs()
+        if start.verdict is Verdict.RESUME:
+            batches.pass_over(self._progress.lead, self._progress.epoch_batches)
         trains = start.verdict in (Verdict.START, Verdict.RESUME)
         internals.set_initial_epoch(model, self._progress.epoch if trains else epochs.stop)
         source.redirect(self._epoch)
@@ -85,12 +81,13 @@ class Run:
     def _epoch(self) -> Iterator[Execution]:
         model, progress = self._model, self._progress
         self._epoch_is_whole, self._metrics = False, None
+        progress.batch_size = self._batches.size  # not before: a callback may have to start the data's source
         if progress.batch:
             # The epoch's beginning has just been run a second time: it reset the metrics, and a
             # `LearningRateScheduler` changed the rate again.
             restoring.load_metrics(Inventory(model), self._tie.metrics)
             variables.assign(self._rates, self.workers)
-        for number, execution in enumerate(self._batches.epoch(progress.batch, self._options.skip_seen)):
+        for number, execution in enumerate(self._batches.epoch(progress.batch)):
             if not number:
                 self._watch.signals.hold()  # not before: skipping may take long, and has nothing to save
             if model.train_function is not self._wrapper:  # at first, and if a callback compiles again
@@ -180,6 +177,11 @@ class Run:
         if signal:
             self._save_and_deliver(signal)
 
+    def after_callbacks(self) -> None:
+        """The last moment before Keras, at a stop, swaps the run's weights for averaged or best ones."""
+        if self._model.stop_training:
+            self._save_if_moved()
+
     def finish(self) -> None:
         if self._verdict is Verdict.FOLLOWED:
             return
@@ -201,6 +203,7 @@ class Run:
         """Leaves the model and the process as they were, however `fit` has ended."""
         model, tie = self._model, self._tie
         tie.is_in_fit = False
+        self._companions.close()
         try:
             if model.train_function is self._wrapper:
                 model.train_function = self._train_function

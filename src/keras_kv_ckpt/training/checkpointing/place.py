@@ -1,0 +1,51 @@
+"""A run's place in its data is a number of batches, which is another place once the batches have changed."""
+
+from msgspec.structs import replace
+
+from keras_kv_ckpt.errors import CheckpointError
+from keras_kv_ckpt.training.checkpointing.batches import Batches
+from keras_kv_ckpt.training.checkpointing.record import Progress
+
+
+def check(saved: Progress, batches: Batches, path: str) -> None:
+    """Raises if an epoch that was begun with other batches would have to be finished."""
+    size, length = batches.size, batches.epoch_length
+    if not saved.batch:
+        return
+    if _differ(saved.epoch_length, length):
+        change = f" of {saved.epoch_length}, but an epoch now has {length}"
+    elif _differ(saved.batch_size, size):
+        change = f", with {saved.batch_size} examples in each, but a batch now has {size}"
+    else:
+        return
+    raise CheckpointError(
+        f"{path} was saved after batch {saved.batch}{change}, so skipping would miss or repeat data. Finish "
+        "this epoch with the data and the global batch size that it had, or start a new run on top with a "
+        "new `run` label."
+    )
+
+
+def translated(saved: Progress, batches: Batches) -> Progress:
+    """The same place, counted in the batches of this `fit`.
+
+    It takes work only under `steps_per_epoch`, where an epoch goes on in the data where the last one ended.
+    If the place falls inside a batch, that batch is still to be trained.
+    """
+    size, length = batches.size, batches.epoch_length
+    now = replace(saved, batch_size=size, epoch_length=length)
+    if not batches.spans_epochs:
+        return replace(now, lead=0)
+    if saved.batch_size is None or saved.epoch_length is None:  # its epochs were whole passes
+        return now
+    if not (_differ(saved.batch_size, size) or _differ(saved.epoch_length, length)):
+        return now
+    read = saved.lead
+    for count in saved.epoch_batches:
+        read = read + count if count >= saved.epoch_length else 0  # after a short epoch, the data starts over
+    if saved.batch_size and size:
+        read = read * saved.batch_size // size
+    return replace(now, epoch_batches=(), lead=read % batches.data_length if batches.data_length else read)
+
+
+def _differ(then: int | None, now: int | None) -> bool:
+    return bool(then and now and then != now)

@@ -11,11 +11,9 @@ import tensorflow as tf
 from keras_kv_ckpt import internals
 from keras_kv_ckpt.distribute.strategy import MultiWorkerStrategy
 from keras_kv_ckpt.distribute.workers import lost_worker
-from keras_kv_ckpt.training import calls, host, optimizer_hook, stock_saving
+from keras_kv_ckpt.training import archives, calls, host, optimizer_hook, stock_saving
 from keras_kv_ckpt.training.checkpointing import fit_hook
 from keras_kv_ckpt.training.variable import KvVariable
-
-_LARGE_TABLES = 64 << 20
 
 
 @functools.cache
@@ -32,9 +30,7 @@ def install() -> None:
     _wrap(keras.Model, "make_train_function", functools.partial(_loop_in_python, "train_function"))
     _wrap(keras.Model, "make_test_function", functools.partial(_loop_in_python, "test_function"))
     internals.build_from_one_replica(_is_distributed)
-    internals.spool_archives_to_disk(
-        lambda model: sum(a.table.nbytes for a in _anchors(model)) > _LARGE_TABLES
-    )
+    internals.open_archived_weights_with(archives.open_member, _has_tables)
 
 
 def _wrap(owner: type, name: str, hook: Callable[..., Any]) -> None:
@@ -49,6 +45,10 @@ def _wrap(owner: type, name: str, hook: Callable[..., Any]) -> None:
 
 def _anchors(layer: keras.Layer) -> list[KvVariable]:
     return [weight for weight in layer.weights if isinstance(weight, KvVariable)]
+
+
+def _has_tables(saveable: object) -> bool:
+    return isinstance(saveable, keras.Layer) and bool(_anchors(saveable))
 
 
 def _is_distributed(model: keras.Model) -> bool:

@@ -1,13 +1,18 @@
 """Carrying a table through Keras's own routes: weight files, and `get_weights`."""
 
+import itertools
 import json
+import threading
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from keras_kv_ckpt.errors import CheckpointError
-from keras_kv_ckpt.table.rows import SECTIONS, Keys, Rows, chunk_rows
+from keras_kv_ckpt.table import parallel
+from keras_kv_ckpt.table.bulk import RepeatedKeyError
+from keras_kv_ckpt.table.rows import SECTIONS, Keys, Rows, Section, chunk_rows
 from keras_kv_ckpt.table.table import KvTable
 
 _VERSION = 1
@@ -42,15 +47,54 @@ def load_from_store(table: KvTable, store: Any, name: str) -> NDArray[np.float32
         raise CheckpointError(
             f"The table {name!r} has {table.dim} columns, but was saved with {pool.shape[1]}."
         )
+    try:
+        _load(table, store, header, _fill_in_bulk)
+    except RepeatedKeyError:  # another thread removed a key and brought it back during the save
+        _load(table, store, header, _fill_by_key)
+    return pool
+
+
+class _SavedSection:
+    """The chunks of a section in a store. Any thread may read them."""
+
+    def __init__(self, store: Any, name: Section, header: dict[str, Any]) -> None:
+        self.name, self._store, self._slots, self._lock = name, store, header["slots"], threading.Lock()
+        self.sizes = [store[f"{name}-{i}-keys"].shape[1] for i in range(header["chunks"][name])]
+
+    def read(self, number: int) -> Rows:
+        with self._lock:
+            keys, counts, ages = self._store[f"{self.name}-{number}-keys"]
+            values, *slots = self._store[f"{self.name}-{number}-values"]
+        return Rows(keys, values, dict(zip(self._slots, slots, strict=False)), counts, ages)
+
+
+def _load(
+    table: KvTable, store: Any, header: dict[str, Any], fill: Callable[[KvTable, _SavedSection], None]
+) -> None:
     with table.loading(header["clock"], header["slots"]):
         for section in SECTIONS:
-            for i in range(header["chunks"][section]):
-                keys, counts, ages = store[f"{section}-{i}-keys"]
-                values, *slots = store[f"{section}-{i}-values"]
-                table.load(
-                    Rows(keys, values, dict(zip(header["slots"], slots, strict=False)), counts, ages), section
-                )
-    return pool
+            fill(table, _SavedSection(store, section, header))
+            if table.mask_zero:
+                table.unload(np.zeros(1, np.int64), section)
+
+
+def _fill_in_bulk(table: KvTable, saved: _SavedSection) -> None:
+    starts = [0, *itertools.accumulate(saved.sizes)]
+    bulk = table.bulk(saved.name, starts[-1])
+
+    def fill(number: int) -> None:
+        rows, room = saved.read(number), bulk.destination(starts[number], starts[number + 1])
+        room.values[...] = rows.values
+        for name, slot in rows.slots.items():
+            room.slots[name][...] = slot
+        bulk.add(starts[number], rows)
+
+    parallel.each(fill, range(len(saved.sizes)), parallel.cost(starts[-1], table.dim))
+
+
+def _fill_by_key(table: KvTable, saved: _SavedSection) -> None:
+    for number in range(len(saved.sizes)):
+        table.load(saved.read(number), saved.name)
 
 
 def _record_type(dim: int) -> np.dtype[np.void]:

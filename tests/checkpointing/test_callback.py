@@ -122,6 +122,17 @@ def test_the_mode_comes_from_the_metric_or_is_asked_for_at_the_first_step(tmp_pa
     assert "the logs had no 'val_loss'" in caplog.text
 
 
+@pytest.mark.parametrize(("monitor", "warnings"), [("val_los", [1, 1]), ("val_mae", [0, 0])])
+def test_a_mistyped_monitor_is_reported_once_after_the_first_epoch(tmp_path, caplog, monitor, warnings):
+    seen = []
+    count = keras.callbacks.LambdaCallback(
+        on_epoch_end=lambda epoch, logs: seen.append(caplog.text.count("They have: loss, mae"))
+    )
+    saver = kv.KvCheckpoint(tmp_path, monitor=monitor)
+    fit(new(metrics=["mae"]), saver, count, epochs=2, validation_data=(X[:8], Y[:8]), validation_freq=2)
+    assert seen == warnings
+
+
 def test_sizes_reach_every_logger_that_comes_earlier_and_are_those_of_the_checkpoint(tmp_path, capsys):
     model, seen = new(table={"ttl_steps": 1}), []
     loggers = [

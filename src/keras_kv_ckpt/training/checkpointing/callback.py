@@ -15,7 +15,7 @@ from keras_kv_ckpt.training.checkpointing.batches import Batches
 from keras_kv_ckpt.training.checkpointing.companions import Companions, arranged
 from keras_kv_ckpt.training.checkpointing.fit_hook import EnclosingCallback
 from keras_kv_ckpt.training.checkpointing.inventory import Inventory
-from keras_kv_ckpt.training.checkpointing.options import Options
+from keras_kv_ckpt.training.checkpointing.options import DEFAULT_MONITOR, Options
 from keras_kv_ckpt.training.checkpointing.run import Run, size_keys
 
 Logs = dict[str, Any] | None
@@ -55,7 +55,7 @@ class KvCheckpoint(EnclosingCallback):
         directory: PathLike,
         *,
         run: str | None = None,
-        monitor: str = "val_loss",
+        monitor: str = DEFAULT_MONITOR,
         mode: Literal["auto", "min", "max"] = "auto",
         save_best_only: bool = False,
         initial_value_threshold: float | None = None,

@@ -55,7 +55,8 @@ def decide(
     raise CheckpointError(
         f"{path} {cause}, so this could be a retry or new data. Label each run, as in "
         "`KvCheckpoint(directory, run='2027-01-04')`: a label trains once, and a new one trains on top. "
-        "Or call `kv.restore(model, directory)` first, after which `fit` trains all its epochs."
+        "Or call `kv.restore(model, directory)` first, after which `fit` trains all its epochs. To start "
+        "from nothing, use a new directory."
     )
 
 

@@ -50,7 +50,9 @@ class Match:
                 f"The model is not built, so it lacks weights that {checkpoint.path} has. Call it on a batch "
                 "first."
             )
-        self._raise(CheckpointError, "To load only what matches, use `kv.warm_start`.")
+        self._raise(
+            CheckpointError, "To load only what matches, use `kv.warm_start`, and train into a new directory."
+        )
 
         if with_optimizers:
             self._match_optimizers(record)

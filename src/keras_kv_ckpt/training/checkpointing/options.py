@@ -9,6 +9,8 @@ from typing import Any, Literal
 from keras_kv_ckpt.checkpoint.storage import PathLike, locate
 from keras_kv_ckpt.errors import whole_number
 
+DEFAULT_MONITOR = "val_loss"
+
 
 @dataclass(frozen=True)
 class Options:

@@ -169,6 +169,9 @@ class Run:
         progress.epoch_batches += (progress.batch,)
         progress.epoch, progress.batch = progress.epoch + 1, 0
         score, is_best = self._score(logs)
+        if self.workers.is_chief:
+            goes_on = progress.epoch < self._epochs.stop and not self._model.stop_training
+            self._scores().warn_if_missing(logs, may_come=goes_on)
         signal, is_due = self._watch.look(now=True)
         is_best = is_best or any(self.workers.gather(self._companions.have_new_best(progress)))
         is_due = is_due or any(self.workers.gather(bool(self._model.stop_training)))
@@ -196,8 +199,6 @@ class Run:
             finally:
                 progress.resume_from = None
             self._saver.wait()
-        if self._options.save_best_only and self._scoring is not None and not self._scoring.has_seen_monitor:
-            logger.warning("No checkpoint is the best, because the logs had no %r.", self._options.monitor)
 
     def close(self, error: BaseException | None) -> None:
         """Leaves the model and the process as they were, however `fit` has ended."""

@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from importlib import metadata
 from typing import TYPE_CHECKING, Any
 
 import wrapt
@@ -69,6 +70,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return metadata.version("keras-kv-ckpt")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if _HOMES[name].startswith(_KERAS_HALF):

@@ -34,6 +34,7 @@ def test_mistakes_get_one_line_and_a_code(cli, run):
     cli("inspekt").fails(2, "inspekt")
     assert cli().code == 2
     assert all(name in cli("--help").out for name in COMMANDS)
+    assert cli("diff", "-h").out == cli("diff", "--help").out
     assert re.fullmatch(r"kv-ckpt \d\S+\n", cli("--version").out)
 
 

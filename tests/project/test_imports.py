@@ -1,8 +1,14 @@
+import tomllib
+
 import pytest
 
 import keras_kv_ckpt as kv
 from tests.checkpointing.models import make_model
-from tests.processes import run_python
+from tests.processes import ROOT, run_python
+
+
+def test_the_version_is_the_projects():
+    assert kv.__version__ == tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
 
 
 @pytest.mark.parametrize("framework", ["import keras", "from tensorflow import keras"])

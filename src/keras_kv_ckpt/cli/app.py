@@ -4,6 +4,7 @@ import re
 import sys
 import traceback
 from collections.abc import Sequence
+from importlib import metadata
 from typing import Annotated
 
 import typer
@@ -21,10 +22,16 @@ _CODES: dict[type[Exception], Code] = {
     **dict.fromkeys((CheckpointError, PublishError, OSError, ImportError, MemoryError), Code.FAILED),
 }
 
-app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+app = typer.Typer(
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 app.command()(inspect.inspect)
 app.command()(verify.verify)
-app.command(context_settings={"ignore_unknown_options": True})(get.get)  # so that -5 can be an id
+# So that -5, and with --strings also -h, can be an id.
+app.command(context_settings={"ignore_unknown_options": True, "help_option_names": ["--help"]})(get.get)
 app.command()(diff.diff)
 app.command()(write.compact)
 app.command()(write.reshard)
@@ -52,8 +59,6 @@ def kv_ckpt(
       2  a mistake in arguments   5  it needs --overwrite
     """
     if version:
-        from importlib import metadata  # slow to import
-
         show(f"kv-ckpt {metadata.version('keras-kv-ckpt')}")
         raise typer.Exit
     if context.invoked_subcommand is None:

@@ -1,11 +1,12 @@
 """The ways in and out of a model, other than the checkpoints that `benchmarks.checkpoints` times."""
 
+import gc
 import os
 import statistics
 import tempfile
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -52,28 +53,38 @@ def background() -> Iterator[Result]:
     yield Result("step during a background save of 6 M keys", during, "no save", before)
 
 
-def _keras_routes(model: keras.Model) -> dict[str, float]:
-    with tempfile.TemporaryDirectory() as folder:
-        archive, weights, copied = (
-            Path(folder, "model.keras"),
-            Path(folder, "model.weights.h5"),
-            model.get_weights(),
-        )
-        routes = {
-            "`model.save`": partial(model.save, archive),
-            "`load_model`": partial(keras.saving.load_model, archive),
-            "`save_weights`": partial(model.save_weights, weights),
-            "`load_weights`": partial(model.load_weights, weights),
-            "`get_weights`": model.get_weights,
-            "`set_weights`": partial(model.set_weights, copied),
-        }
-        return {name: min(milliseconds(route, 1) for _ in range(2)) for name, route in routes.items()}
+def _best_in_turns(actions: Sequence[Callable[[], object]], turns: int) -> list[float]:
+    """Whoever is first to touch fresh memory pays for it, so each takes turns and keeps its best."""
+    times = []
+    for _ in range(turns):
+        for action in actions:
+            gc.collect()  # the model that the last one loaded
+            times.append(milliseconds(action, 1))
+    return [min(times[i :: len(actions)]) for i in range(len(actions))]
+
+
+def _keras_routes(model: keras.Model, stem: Path) -> dict[str, Callable[[], object]]:
+    archive, weights = stem.with_suffix(".keras"), stem.with_suffix(".weights.h5")
+    return {
+        "`model.save`": partial(model.save, archive),
+        "`load_model`": partial(keras.saving.load_model, archive),
+        "`save_weights`": partial(model.save_weights, weights),
+        "`load_weights`": partial(model.load_weights, weights),
+        "`get_weights`": model.get_weights,
+        "`set_weights`": partial(model.set_weights, model.get_weights()),
+    }
 
 
 def keras_files() -> Iterator[Result]:
-    ours, stock = _keras_routes(trained(SIZE)[0]), _keras_routes(_stock(SIZE))
-    for name in ours:
-        yield Result(f"{name}, 2 M keys", ours[name], "`Embedding`", stock[name])
+    """Both sides carry Adam's slots in their files. Only ours has keys, counts and ages too."""
+    with tempfile.TemporaryDirectory() as folder:
+        ours = _keras_routes(trained(SIZE)[0], Path(folder, "ours"))
+        stock = _keras_routes(_stock(SIZE), Path(folder, "stock"))
+        for name in ours:
+            mine, theirs = _best_in_turns([ours[name], stock[name]], 3)
+            yield Result(f"{name}, 2 M keys", mine, "`Embedding`", theirs)
+        mine, theirs = (Path(folder, f"{name}.keras").stat().st_size / 1e6 for name in ("ours", "stock"))
+        yield Result("that `.keras` file", mine, "`Embedding`", theirs, "MB")
 
 
 def _latency(served: object, requests: np.ndarray) -> float:
@@ -81,7 +92,10 @@ def _latency(served: object, requests: np.ndarray) -> float:
 
 
 def export() -> Iterator[Result]:
-    """The peer is what stock Keras needs for the same job: a vocabulary in front of a matrix."""
+    """The peer is what stock Keras needs for the same job: a vocabulary in front of a matrix.
+
+    It gives all unseen ids one row, where we compute a row for each.
+    """
     size, peer = 10**7, "`IntegerLookup` + `Embedding`"
     vocabulary = keras.layers.IntegerLookup(vocabulary=numbered(np.arange(1, size)), oov_token=0)
     stock, model = (
@@ -90,11 +104,9 @@ def export() -> Iterator[Result]:
     )
     with tempfile.TemporaryDirectory() as folder:
         paths, served = [f"{folder}/ours", f"{folder}/stock"], []
-        kv.export(trained(0)[0], paths[0])  # compiles the kernels
-        ours = milliseconds(lambda: kv.export(model, paths[0]), 1)
-        yield Result(
-            "export, 10 M keys", ours, peer, milliseconds(lambda: stock.export(paths[1], verbose=False), 1)
-        )
+        exports = partial(kv.export, model, paths[0]), partial(stock.export, paths[1], verbose=False)
+        ours, theirs = _best_in_turns(exports, 2)
+        yield Result("export, 10 M keys", ours, peer, theirs)
         ours, theirs = (
             milliseconds(lambda p=path: served.append(tf.saved_model.load(p)), 1) for path in paths
         )

@@ -14,6 +14,8 @@ from keras.src.utils import io_utils, naming
 from tensorflow.python.eager import record
 from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
 
+from keras_kv_ckpt.table.interrupts import uninterrupted
+
 
 def all_layers(layer: keras.Layer) -> list[keras.Layer]:
     """The layer and all those inside it, each once, in the order of their creation as attributes."""
@@ -92,7 +94,8 @@ def open_archived_weights_with(open_member: Callable[..., Any], applies: Callabl
             return stock_open(store, name, mode)
         with contextlib.ExitStack() as stack:
             member = stack.enter_context(open_member(store.archive, str(name)))
-            file = stack.enter_context(saving_lib.h5py.File(member, store.mode))
+            file = saving_lib.h5py.File(member, store.mode)
+            stack.callback(uninterrupted()(file.close))  # h5py would turn a Ctrl-C into another error
             store.opened_in_archive = stack.pop_all()
         return file
 

@@ -9,7 +9,7 @@ import tensorflow as tf
 import keras_kv_ckpt as kv
 from keras_kv_ckpt.table.rows import chunk_rows
 from tests.processes import run_python
-from tests.training.reference import KEYS, batches, fit, model_around, state_of
+from tests.training.reference import KEYS, batches, fit, model_around, state_of, twins
 
 
 def compiled(**options):
@@ -77,6 +77,63 @@ def test_a_new_process_loads_what_model_checkpoint_saved(tmp_path):
     assert run_python(code, tmp_path / "model.keras").strip() == str(
         model.get_layer("table").table.lookup(KEYS).tolist()
     )
+
+
+def test_a_new_process_goes_on_from_save_weights(tmp_path):
+    model = compiled(min_count=7)
+    fit(model, steps=3)
+    model.save_weights(tmp_path / "model.weights.h5")
+    fit(model, seed=1)
+    code = """
+        import sys
+        from tests.training.test_stock_saving import compiled, fit, state
+        model = compiled(min_count=7)
+        model.optimizer.build(model.trainable_weights)
+        model.load_weights(sys.argv[1])
+        fit(model, seed=1)
+        print(state(model))
+    """
+    assert run_python(code, tmp_path / "model.weights.h5").strip() == str(state(model))
+
+
+def test_an_unbuilt_optimizer_starts_anew_for_a_table_as_for_a_matrix(tmp_path):
+    """Keras skips its step count too, and old slots would not suit Adam's first steps."""
+    trained, fresh = twins(), twins()
+    for saved, loaded in zip(map(model_around, trained), map(model_around, fresh), strict=True):
+        saved.compile(keras.optimizers.Adam(0.05), "mse")
+        fit(saved)
+        saved.save_weights(tmp_path / "model.weights.h5")
+        loaded.compile(keras.optimizers.Adam(0.05), "mse")
+        with pytest.warns(UserWarning, match="Skipping variable loading for optimizer"):
+            loaded.load_weights(tmp_path / "model.weights.h5")
+        fit(loaded, seed=1)
+    np.testing.assert_allclose(fresh[0].table.lookup(KEYS), fresh[1].embeddings.numpy(), atol=2e-5)
+
+
+def test_a_key_that_came_back_during_the_save_loads_with_its_last_row():
+    layer, loaded, last = kv.KvEmbedding(4), kv.KvEmbedding(4), chunk_rows(4)
+    layer.table.upsert(np.arange(last + 1), np.ones((last + 1, 4)))
+
+    class Store(dict):
+        def __setitem__(self, name, value):
+            super().__setitem__(name, value)
+            if name == "rows-0-values":
+                layer.table.remove([5])
+                layer.table.upsert([-1, 5], np.full((2, 4), 2))
+
+    layer.save_own_variables(store := Store())
+    assert 5 in store["rows-0-keys"][0]
+    assert 5 in store["rows-1-keys"][0]
+    loaded.load_own_variables(store)
+    assert (len(loaded.table), loaded.table.lookup(5).tolist()) == (last + 1, [2] * 4)
+
+
+def test_a_layer_that_masks_zero_does_not_load_its_row():
+    layer, masking = kv.KvEmbedding(1), kv.KvEmbedding(1, mask_zero=True)
+    layer.table.upsert([0, 1], [[5], [6]])
+    layer.save_own_variables(store := {})
+    masking.load_own_variables(store)
+    assert masking.table.keys().tolist() == [1]
 
 
 @pytest.mark.parametrize("size", [0, 1, chunk_rows(4), 2 * chunk_rows(4) + 1, 1_200_000])

@@ -8,9 +8,10 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from keras_kv_ckpt.table import initial, parallel
+from keras_kv_ckpt.table.aligned import aligned_empty
 from keras_kv_ckpt.table.kernels.records import scatter
 from keras_kv_ckpt.table.keys import mix
-from keras_kv_ckpt.table.memory import GrowingArray, aligned_empty
+from keras_kv_ckpt.table.memory import GrowingArray
 from keras_kv_ckpt.table.rows import Floats, Keys, Rows, chunk_rows
 from keras_kv_ckpt.table.snapshot import SectionSnapshot
 from keras_kv_ckpt.table.table import KvTable

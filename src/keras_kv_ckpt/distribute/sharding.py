@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from keras_kv_ckpt.distribute.workers import Words, Workers
+from keras_kv_ckpt.table.aligned import aligned_empty
 from keras_kv_ckpt.table.gradient import Distinct, Gradient
 from keras_kv_ckpt.table.kernels.duplicates import order_by_owner
-from keras_kv_ckpt.table.memory import aligned_empty
 from keras_kv_ckpt.table.rows import Floats, Ints, Keys
 from keras_kv_ckpt.table.table import KvTable
 

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from keras_kv_ckpt.table.memory import aligned_empty
+from keras_kv_ckpt.table.aligned import aligned_empty
 
 Words = NDArray[np.int32]
 

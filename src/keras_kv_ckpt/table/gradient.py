@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from keras_kv_ckpt.table import parallel
+from keras_kv_ckpt.table.aligned import aligned_empty
 from keras_kv_ckpt.table.kernels import duplicates
-from keras_kv_ckpt.table.memory import aligned_empty
 from keras_kv_ckpt.table.rows import Floats, Ints, Keys, Mask
 
 _SEED = secrets.randbits(63)

@@ -34,6 +34,7 @@ class Index:
             if size == 0:
                 self._state[CURSOR] = 0
                 self._resize(int(incoming / _MAX_LOAD).bit_length())
+                self._memory.touch(0, len(self.cells))
             else:
                 self._advance(len(self.cells))
                 self._resize(len(self.cells).bit_length())
@@ -60,4 +61,5 @@ class Index:
     def _move(self, start: int, stop: int) -> None:
         lifted = self.cells[start:stop].copy()
         self.cells[start:stop] = 0
+        self._memory.touch(2 * start, 2 * stop)
         kernels.place(self.cells, self._state, lifted)

@@ -1,34 +1,36 @@
-"""Arrays that start on a cache line, and grow without copying where the system allows."""
+"""Arrays that grow without copying, where the system allows."""
 
 import contextlib
+import functools
 import math
 import mmap
 import sys
-from concurrent.futures import Future, wait
+import threading
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from keras_kv_ckpt.table import parallel
+from keras_kv_ckpt.table.aligned import aligned_empty
 from keras_kv_ckpt.table.kernels.pages import touch_pages
 
-_ALIGNMENT = 64
 _MAP_FROM = 1 << 18
 _HUGE_PAGE = 2 << 20
 _PATIENCE = 1.0  # seconds to wait for `touch_ahead`, which never ends in a forked child
-_MAX_AHEAD = 16 << 20
-
-
-def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> NDArray[Any]:
-    """`np.empty`, aligned so that rows do not straddle cache lines and TensorFlow needs no copy."""
-    raw = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + _ALIGNMENT, np.uint8)
-    return np.ndarray(shape, dtype, raw, -raw.__array_interface__["data"][0] % _ALIGNMENT)
 
 
 def for_kernels(array: ArrayLike, dtype: DTypeLike) -> NDArray[Any]:
     """The one layout that kernels are compiled for. Even a read-only array would compile them anew."""
     return np.require(array, dtype, ["C_CONTIGUOUS", "WRITEABLE", "ALIGNED"])
+
+
+def keep_temporaries() -> None:
+    """Keeps glibc from giving a step's buffers back to the system, only to fault them in at the next.
+
+    It keeps twice the largest block that has been freed, up to 64 MiB. So free one, without touching it.
+    """
+    np.empty(31 << 20, np.uint8)
 
 
 class GrowingArray:
@@ -38,7 +40,7 @@ class GrowingArray:
         self.array: NDArray[Any] = np.zeros((0, *row_shape), dtype)
         self._mapping: mmap.mmap | None = None
         self._touched = 0
-        self._touching: Future[None] | None = None
+        self._in_place = threading.Lock()  # held while the mapping must not move
 
     def reserve(self, rows: int) -> None:
         shape, dtype = (rows, *self.array.shape[1:]), self.array.dtype
@@ -51,18 +53,25 @@ class GrowingArray:
             grown[len(self.array) :] = 0
             self.array = grown
 
+    def touch(self, start: int, stop: int) -> None:
+        """Has the system hand out these rows' pages. One that is read first would be handed out twice."""
+        if self._mapping is not None:
+            self._touch_bytes(start * self.array.strides[0], stop * self.array.strides[0])
+
     def touch_ahead(self, start: int, stop: int) -> None:
-        """A page's first touch costs more than filling it with rows, on a virtual machine many times more."""
-        if self._mapping is None or (self._touching is not None and not self._touching.done()):
+        """`touch`, in another thread. It can cost many times more than filling the pages with rows."""
+        if self._mapping is None:
             return
         stride = self.array.strides[0]
-        first = max(start * stride, self._touched)
-        last = min(stop * stride, first + _MAX_AHEAD, len(self._mapping))
-        if last - first >= _MAP_FROM // 4:
-            mapping, self._touched = self._mapping, last
-            self._touching = parallel.in_background(
-                lambda: touch_pages(np.frombuffer(mapping, np.uint8)[first:last], mmap.PAGESIZE)
-            )
+        piece = min(max(start * stride // 16, _MAP_FROM // 2), _HUGE_PAGE)
+        for first in range(max(start * stride, self._touched), stop * stride, piece):
+            self._touched = min(first + piece, len(self._mapping))
+            parallel.in_background(functools.partial(self._touch_bytes, first, self._touched))
+
+    def _touch_bytes(self, first: int, last: int) -> None:
+        assert self._mapping is not None
+        with self._in_place:
+            touch_pages(np.frombuffer(self._mapping, np.uint8)[first:last], mmap.PAGESIZE)
 
     def _map(self, shape: tuple[int, ...], size: int) -> None:
         dtype, huge = self.array.dtype, size >= 2 * _HUGE_PAGE
@@ -71,7 +80,7 @@ class GrowingArray:
         if not self._remap(size):
             mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
             mapping.write(self.array.reshape(-1).data)
-            self._mapping = mapping
+            self._mapping, self._in_place = mapping, threading.Lock()
         assert self._mapping is not None
         if huge:
             with contextlib.suppress(OSError):  # a kernel without huge pages
@@ -80,10 +89,8 @@ class GrowingArray:
 
     def _remap(self, size: int) -> bool:
         """Moves the pages to a larger mapping, unless there is none or someone still has a view of it."""
-        if self._mapping is None:
+        if self._mapping is None or not self._in_place.acquire(timeout=_PATIENCE):
             return False
-        if self._touching is not None and not self._touching.cancel():
-            wait([self._touching], _PATIENCE)
         shape, dtype = self.array.shape, self.array.dtype
         del self.array
         try:
@@ -91,6 +98,7 @@ class GrowingArray:
         except BufferError:
             return False
         finally:
+            self._in_place.release()
             self.array = _view(self._mapping, shape, dtype)
         return True
 

@@ -27,9 +27,11 @@ def set_threads(count: int = 0) -> None:
     _threads = min(count or cores, _MAX_THREADS)
 
 
-def _start_pool() -> None:
-    global _pool
-    _pool = ThreadPoolExecutor(_MAX_THREADS, "keras_kv_ckpt")  # which starts threads only as it needs them
+def _start_pools() -> None:
+    """Each starts threads only as it needs them."""
+    global _helpers, _background
+    _helpers = ThreadPoolExecutor(_MAX_THREADS, "keras_kv_ckpt")
+    _background = ThreadPoolExecutor(1, "keras_kv_ckpt_background")
 
 
 def threads() -> int:
@@ -57,7 +59,7 @@ def each(function: Callable[[Item], Result], items: Sequence[Item], total_cost: 
         finally:
             _busy.sharing = False
 
-    futures = [future for _ in range(helpers) if (future := in_background(work))]
+    futures = [future for _ in range(helpers) if (future := _submit(_helpers, work))]
     try:
         work()
     finally:
@@ -77,17 +79,23 @@ def in_ranges(function: Callable[[int, int], Result], size: int, values_per_row:
     return each(lambda i: function(size * i // parts, size * (i + 1) // parts), range(parts), total)
 
 
-def in_background(function: Callable[[], None]) -> Future[None] | None:
-    """Starts work that may as well be left undone, if there is a core for it."""
+def in_background(function: Callable[[], None]) -> None:
+    """Queues work that may as well be left undone, if there is a core for it."""
+    if _threads > 1:
+        _submit(_background, function)
+
+
+def _submit(pool: ThreadPoolExecutor, function: Callable[[], None]) -> Future[None] | None:
     try:
-        return _pool.submit(function) if _threads > 1 else None
+        return pool.submit(function)
     except RuntimeError:  # the main thread has ended, and a save is finishing
         return None
 
 
 _threads: int
-_pool: ThreadPoolExecutor
+_helpers: ThreadPoolExecutor
+_background: ThreadPoolExecutor
 set_threads()
-_start_pool()
+_start_pools()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_start_pool)  # a child has none of the threads
+    os.register_at_fork(after_in_child=_start_pools)  # a child has none of the threads

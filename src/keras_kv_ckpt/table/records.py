@@ -7,13 +7,15 @@ import numpy as np
 from keras_kv_ckpt.table.kernels.layout import MAX_SLOTS, META_WIDTH, Columns
 from keras_kv_ckpt.table.memory import GrowingArray
 
+_MAX_AHEAD = 4 << 20  # values
+
 
 class Records:
     def __init__(self, dim: int, slots: int) -> None:
         self._dim = dim
         self._arrays = [GrowingArray((META_WIDTH,), np.int64)]
         self._arrays += [self._new_column(used=i <= slots) for i in range(1 + MAX_SLOTS)]
-        self._capacity = self._prepared = 0
+        self._capacity = 0
         self._publish()
 
     def reserve(self, rows: int) -> None:
@@ -29,12 +31,12 @@ class Records:
         finally:
             self._publish()
 
-    def prepare(self, used: int, expected: int) -> None:
-        """Has another thread touch the memory that the next rows will need."""
-        if expected > max(used, self._prepared):
-            self._prepared = expected
-            for array in self._arrays:
-                array.touch_ahead(used, expected)
+    def prepare(self, used: int, incoming: int) -> None:
+        """Has another thread touch the memory that two more batches of this size would need."""
+        expected = used + min(2 * incoming, _MAX_AHEAD // max(self._dim, META_WIDTH))
+        self.reserve(expected)
+        for array in self._arrays:
+            array.touch_ahead(used, expected)
 
     def arrange_slots(self, sources: list[int | None]) -> None:
         """Makes slot `i` the former slot `sources[i]`, or zeros for `None`, and drops the others."""

@@ -137,7 +137,7 @@ class Store:
 
     def _insert(self, keys: Keys, rows: Ints, absent: int) -> None:
         self.reserve(absent)
-        fresh = np.empty(absent, np.int64)
+        fresh, high = np.empty(absent, np.int64), int(self.state[HIGH])
         size = kernels.insert(
             self.index.cells, self.state, self.records.columns, self.undo.columns, keys, rows, fresh
         )
@@ -148,7 +148,7 @@ class Store:
             )
 
         parallel.in_ranges(initialize, size, self.dim * (4 + len(self.slots)))
-        self.records.prepare(int(self.state[HIGH]), len(self) + 2 * size)
+        self.records.prepare(int(self.state[HIGH]), int(self.state[HIGH]) - high)
 
     def _touch(self, rows: Ints) -> None:
         if self.state[SNAPSHOT_HIGH]:

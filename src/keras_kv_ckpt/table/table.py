@@ -10,11 +10,12 @@ from numpy.typing import ArrayLike
 
 from keras_kv_ckpt.errors import whole_number
 from keras_kv_ckpt.table import eviction, parallel, rules
+from keras_kv_ckpt.table.aligned import aligned_empty
 from keras_kv_ckpt.table.gradient import Distinct, Gradient
 from keras_kv_ckpt.table.kernels import records, update
 from keras_kv_ckpt.table.kernels.layout import COUNT, FREE, KEY, UPDATED
 from keras_kv_ckpt.table.keys import as_keys, owners_of
-from keras_kv_ckpt.table.memory import aligned_empty, for_kernels
+from keras_kv_ckpt.table.memory import for_kernels
 from keras_kv_ckpt.table.rows import MAX_DIM, Floats, Ints, Keys, Mask, Rows
 from keras_kv_ckpt.table.state import TableState
 from keras_kv_ckpt.table.store import Found, Store

@@ -9,7 +9,7 @@ import tensorflow as tf
 from keras_kv_ckpt import internals
 from keras_kv_ckpt.distribute.strategy import workers_of
 from keras_kv_ckpt.errors import whole_number
-from keras_kv_ckpt.table import parallel
+from keras_kv_ckpt.table import memory, parallel
 from keras_kv_ckpt.table.initial import pool_rows
 from keras_kv_ckpt.table.rows import MAX_DIM, Floats
 from keras_kv_ckpt.table.table import KvTable
@@ -99,6 +99,7 @@ class KvEmbedding(internals.WatchedLayer):
             row_rules.rule_of(self.optimizer)
 
         parallel.set_threads(tf.config.threading.get_intra_op_parallelism_threads())
+        memory.keep_temporaries()
         workers = workers_of(tf.distribute.get_strategy())
         table = KvTable(
             self.output_dim,

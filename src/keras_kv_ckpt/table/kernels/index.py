@@ -7,7 +7,7 @@ import numpy as np
 
 from keras_kv_ckpt.table import keys as hashing
 from keras_kv_ckpt.table.kernels.compiling import Array, helper, kernel
-from keras_kv_ckpt.table.kernels.intrinsics import AHEAD, prefetch
+from keras_kv_ckpt.table.kernels.intrinsics import AHEAD, CELLS_PER_LINE, lowest_bit, matches, prefetch
 from keras_kv_ckpt.table.kernels.layout import ABSENT, CURSOR, KEY, MASKED, SEED, SHIFT
 
 LOW_HALF = 0xFFFFFFFF
@@ -33,13 +33,23 @@ def home_of(tag: int, state: Array) -> int:
 
 
 @helper
+def next_candidate(cells: Array, at: int, tag: int) -> int:
+    """The first cell from `at` on that is empty or has this tag. A branch per cell would be mispredicted."""
+    start = at & -CELLS_PER_LINE
+    found = matches(cells, start, tag) & -1 << at - start
+    while found == 0:
+        start = (start + CELLS_PER_LINE) & (len(cells) - 1)
+        found = matches(cells, start, tag)
+    candidate: int = start + lowest_bit(found)
+    return candidate
+
+
+@helper
 def probe(cells: Array, state: Array, meta: Array, key: int, tag: int) -> int:
     """The cell that holds `key`, or the empty one where it belongs."""
-    at = home_of(tag, state)
-    while cells[at] != 0:
-        if cells[at] >> 32 & LOW_HALF == tag and meta[(cells[at] & LOW_HALF) - 1, KEY] == key:
-            break
-        at = (at + 1) & (len(cells) - 1)
+    at = next_candidate(cells, home_of(tag, state), tag)
+    while cells[at] != 0 and meta[(cells[at] & LOW_HALF) - 1, KEY] != key:
+        at = next_candidate(cells, (at + 1) & (len(cells) - 1), tag)
     return at
 
 
@@ -59,16 +69,13 @@ def unlink(cells: Array, state: Array, gap: int) -> None:
 @kernel
 def find(cells: Array, state: Array, meta: Array, keys: Array, mask_zero: bool, rows: Array) -> int:
     """Fills `rows`, and returns how many are `ABSENT`. Each pass prefetches what it alone needs."""
-    n, mask, seed = len(keys), len(cells) - 1, state[SEED]
+    n, seed = len(keys), state[SEED]
     for i in range(n):
         rows[i] = tag_of(keys[i], seed)
     for i in range(n):
         if i + AHEAD < n:
             prefetch(cells, home_of(rows[i + AHEAD], state))
-        at = home_of(rows[i], state)
-        while cells[at] != 0 and cells[at] >> 32 & LOW_HALF != rows[i]:
-            at = (at + 1) & mask
-        rows[i] = (cells[at] & LOW_HALF) - 1
+        rows[i] = (cells[next_candidate(cells, home_of(rows[i], state), rows[i])] & LOW_HALF) - 1
     absent = 0
     for i in range(n):
         if i + AHEAD < n:
@@ -79,21 +86,6 @@ def find(cells: Array, state: Array, meta: Array, keys: Array, mask_zero: bool, 
             rows[i] = (cells[probe(cells, state, meta, keys[i], tag_of(keys[i], seed))] & LOW_HALF) - 1
         absent += rows[i] == ABSENT
     return absent
-
-
-@kernel
-def link(cells: Array, state: Array, meta: Array, keys: Array, first_row: int) -> int:
-    """Indexes consecutive rows. Returns the position of a key that is there already, or -1."""
-    n, seed = len(keys), state[SEED]
-    for i in range(n):
-        if i + 2 * AHEAD < n:
-            prefetch(cells, home_of(tag_of(keys[i + 2 * AHEAD], seed), state))
-        tag = tag_of(keys[i], seed)
-        at = probe(cells, state, meta, keys[i], tag)
-        if cells[at] != 0:
-            return i
-        cells[at] = tag << 32 | first_row + i + 1
-    return -1
 
 
 @kernel

@@ -1,4 +1,4 @@
-"""Prefetches and row moves, which numba has no words for.
+"""Prefetches, row moves and line-wide comparisons, which numba has no words for.
 
 A loop over a row of unknown width is slow for the short rows that embeddings have: LLVM guards its
 vector form with checks that cost more than the row. These emit the vector instructions outright.
@@ -12,9 +12,10 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-AHEAD = 32
+AHEAD = 64
 """How many rows ahead to prefetch: about as many misses as a core keeps in flight."""
 
+CELLS_PER_LINE = 8
 _LANES = 16  # float32 values in a cache line
 _INT32, _INT64, _FLOAT = ir.IntType(32), ir.IntType(64), ir.FloatType()
 
@@ -99,6 +100,31 @@ def _pick(typing: Any, condition: Any, first: Any, second: Any) -> Any:
     return types.int64(types.boolean, types.int64, types.int64), emit
 
 
+def _matches(typing: Any, cells: Any, start: Any, tag: Any) -> Any:
+    """One bit for each of the `CELLS_PER_LINE` cells from `start` that is zero or has this upper half."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind = ir.VectorType(_INT64, CELLS_PER_LINE)
+        address = _row_start(context, builder, cells, args[0], args[1])[0]
+        line = builder.load(builder.bitcast(address, kind.as_pointer()), align=8)
+        first = builder.insert_element(kind(None), args[2], _INT32(0))
+        tags = builder.shuffle_vector(first, first, ir.VectorType(_INT32, CELLS_PER_LINE)(None))
+        has_tag = builder.icmp_unsigned("==", builder.lshr(line, kind([32] * CELLS_PER_LINE)), tags)
+        bits = builder.or_(has_tag, builder.icmp_unsigned("==", line, kind(None)))
+        return builder.zext(builder.bitcast(bits, ir.IntType(CELLS_PER_LINE)), _INT64)
+
+    return types.int64(cells, types.int64, types.int64), emit
+
+
+def _lowest_bit(typing: Any, bits: Any) -> Any:
+    """The position of the lowest bit that is set."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.cttz(args[0], ir.IntType(1)(0))
+
+    return types.int64(types.int64), emit
+
+
 def _rewrite(typing: Any, array: Any, at: Any) -> Any:
     """Writes to a byte without changing it, whatever other threads do to it."""
 
@@ -112,6 +138,8 @@ def _rewrite(typing: Any, array: Any, at: Any) -> Any:
 
 rewrite = intrinsic(_rewrite)
 pick = intrinsic(_pick)
+matches = intrinsic(_matches)
+lowest_bit = intrinsic(_lowest_bit)
 prefetch = intrinsic(_prefetch)
 copy_row = intrinsic(_row_operation(add=False))
 """`target[target_row] = source[source_row]`, for contiguous float32 matrices of one width."""

@@ -85,6 +85,7 @@ def insert(
             if row == ABSENT:
                 row = state[HIGH]
                 state[HIGH] += 1
+                meta[row, STAMP] = 0  # a page that is read first would be handed out twice
             else:
                 state[NEXT_FREE] = meta[row, KEY]
             state[SIZE] += 1

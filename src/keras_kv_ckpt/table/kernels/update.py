@@ -105,6 +105,7 @@ def apply_rule(
         for at in range(size):
             i = start + at
             ahead = rows[min(i + AHEAD // 2, n - 1)]
+            prefetch(meta, ahead)
             prefetch(values, ahead)
             prefetch(columns[2], ahead)
             prefetch(columns[3], ahead)

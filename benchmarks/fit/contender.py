@@ -19,7 +19,10 @@ class NoTable(keras.layers.Layer):
 
     def __init__(self, dim: int) -> None:
         super().__init__()
+        import keras_kv_ckpt as kv
+
         self.row = self.add_weight(name="row", shape=(dim,))
+        self.unused = kv.KvEmbedding(dim, trainable=False)  # so that `fit` calls its graph as directly
 
     def call(self, ids):
         return tf.broadcast_to(self.row, [tf.shape(ids)[0], ids.shape[1], self.row.shape[0]])

@@ -1,6 +1,7 @@
 """Every use of a private name of Keras or TensorFlow. The tests of their callers run them for real."""
 
 import contextlib
+import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -11,6 +12,7 @@ import tensorflow as tf
 from keras.src.backend.common import global_state, symbolic_scope
 from keras.src.saving import saving_lib
 from keras.src.utils import io_utils, naming
+from tensorflow.python.data.util import structure
 from tensorflow.python.eager import record
 from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
 
@@ -301,3 +303,32 @@ def tracing_afresh() -> Iterator[None]:
             yield
         finally:
             Function.__call__ = stock
+
+
+def traced_part(step: Callable[..., Any]) -> Any:
+    """The `tf.function` of one batch inside Keras's own train or test function, or `None`."""
+    inner = inspect.getclosurevars(step).nonlocals.get("one_step_on_data")
+    function = getattr(inner, "__wrapped__", None)
+    return function if isinstance(function, Function) else None
+
+
+def next_tensors(batches: tf.data.Iterator) -> list[tf.Tensor]:
+    """`next(batches)`, as flat tensors. It asks for an optional, because `next` logs the end of the data."""
+    layout = {"output_types": batches._flat_output_types, "output_shapes": batches._flat_output_shapes}
+    element = tf.raw_ops.IteratorGetNextAsOptional(iterator=batches._iterator_resource, **layout)
+    if not tf.raw_ops.OptionalHasValue(optional=element):
+        raise StopIteration
+    return list(tf.raw_ops.OptionalGetValue(optional=element, **layout))
+
+
+def as_element(batches: tf.data.Iterator, tensors: list[tf.Tensor]) -> Any:
+    return structure.from_tensor_list(batches.element_spec, tensors)
+
+
+def flat_call(function: Any, argument: Any, tensors: list[tf.Tensor]) -> Callable[[Any], Any] | None:
+    """The graph of `function(argument)` as a function of `tensors`, if exactly those are its inputs."""
+    graph = function.get_concrete_function(argument)
+    inputs = graph.function_type.unpack_inputs(graph.function_type.bind(argument))
+    if list(map(id, inputs)) != list(map(id, tensors)):
+        return None
+    return lambda tensors: graph._call_flat(tensors, graph.captured_inputs)

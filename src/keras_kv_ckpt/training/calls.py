@@ -1,5 +1,6 @@
-"""Remembers what models are called with, because Keras keeps the shapes but not the types."""
+"""Follows the calls of models: which one is running, and the types of its arguments, which Keras forgets."""
 
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -10,8 +11,22 @@ import tensorflow as tf
 
 from keras_kv_ckpt import internals
 from keras_kv_ckpt.training import serving
+from keras_kv_ckpt.training.variable import KvVariable
 
 _arguments: weakref.WeakKeyDictionary[keras.Layer, tuple[Any, ...]] = weakref.WeakKeyDictionary()
+
+
+class _Running(threading.local):
+    def __init__(self) -> None:
+        self.models: list[keras.Model] = []
+
+
+_running = _Running()
+
+
+def tables_in_running_model() -> int:
+    """How many tables the outermost model has that this thread is calling."""
+    return len(KvVariable.all_in(_running.models[0])) if _running.models else 0
 
 
 def arguments_of(model: keras.Layer) -> tuple[Any, ...] | None:
@@ -23,7 +38,11 @@ def arguments_of(model: keras.Layer) -> tuple[Any, ...] | None:
 
 
 def record(stock: Callable[..., Any], model: keras.Model, *args: Any, **kwargs: Any) -> Any:
-    outputs = stock(model, *args, **kwargs)
+    _running.models.append(model)
+    try:
+        outputs = stock(model, *args, **kwargs)
+    finally:
+        _running.models.pop()
     if serving.lookup() is None and not internals.is_inferring_shapes():
         _note(model, args, any(value is not None for name, value in kwargs.items() if name != "training"))
     return outputs

@@ -1,7 +1,6 @@
 """All the changes to Keras's classes. Each leaves models without a table as they were."""
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ import tensorflow as tf
 from keras_kv_ckpt import internals
 from keras_kv_ckpt.distribute.strategy import MultiWorkerStrategy
 from keras_kv_ckpt.distribute.workers import lost_worker
-from keras_kv_ckpt.training import archives, calls, host, optimizer_hook, stock_saving
+from keras_kv_ckpt.training import archives, calls, dispatch, host, optimizer_hook, stock_saving
 from keras_kv_ckpt.training.checkpointing import fit_hook
 from keras_kv_ckpt.training.variable import KvVariable
 
@@ -27,8 +26,8 @@ def install() -> None:
     _wrap(keras.Model, "fit", fit_hook.fit)
     for name in ("fit", "evaluate", "predict", "train_on_batch", "test_on_batch", "predict_on_batch"):
         _wrap(keras.Model, name, _with_original_errors)
-    _wrap(keras.Model, "make_train_function", functools.partial(_loop_in_python, "train_function"))
-    _wrap(keras.Model, "make_test_function", functools.partial(_loop_in_python, "test_function"))
+    for name in ("train_function", "test_function", "predict_function"):
+        _wrap(keras.Model, f"make_{name}", functools.partial(_make_function, name))
     internals.build_from_one_replica(_is_distributed)
     internals.open_archived_weights_with(archives.open_member, _has_tables)
 
@@ -43,24 +42,20 @@ def _wrap(owner: type, name: str, hook: Callable[..., Any]) -> None:
     setattr(owner, name, tf.autograph.experimental.do_not_convert(method))
 
 
-def _anchors(layer: keras.Layer) -> list[KvVariable]:
-    return [weight for weight in layer.weights if isinstance(weight, KvVariable)]
-
-
 def _has_tables(saveable: object) -> bool:
-    return isinstance(saveable, keras.Layer) and bool(_anchors(saveable))
+    return isinstance(saveable, keras.Layer) and bool(KvVariable.all_in(saveable))
 
 
 def _is_distributed(model: keras.Model) -> bool:
     strategy = model.distribute_strategy
     if isinstance(strategy, tf.distribute.MirroredStrategy):
-        return not model.built or bool(_anchors(model))  # its `build` may yet make a table
+        return not model.built or bool(KvVariable.all_in(model))  # its `build` may yet make a table
     return isinstance(strategy, MultiWorkerStrategy)
 
 
 def _set_weights(stock: Callable[..., None], layer: keras.Layer, weights: Sequence[Any]) -> None:
     """Keras's own would refuse a table's records, for not having the anchor's shape."""
-    if not _anchors(layer):
+    if not KvVariable.all_in(layer):
         return stock(layer, weights)
     pairs = list(zip(layer.weights, weights, strict=False))
     for variable, value in pairs:
@@ -80,7 +75,7 @@ def _set_weights(stock: Callable[..., None], layer: keras.Layer, weights: Sequen
 
 
 def _refuse_state_tree(stock: Callable[..., Any], model: keras.Model, *args: Any, **kwargs: Any) -> Any:
-    if _anchors(model):
+    if KvVariable.all_in(model):
         raise ValueError(
             "A state tree, and so `OrbaxCheckpoint`, cannot hold the rows of a `KvEmbedding`. Use "
             "`kv.KvCheckpoint`, or `kv.save` and `kv.restore`."
@@ -97,17 +92,23 @@ def _with_original_errors(stock: Callable[..., Any], model: keras.Model, *args: 
             raise lost_worker(error) from None
         raise
     except tf.errors.UnimplementedError as error:
-        if "Cast string to float" in error.message and _anchors(model):
+        if "Cast string to float" in error.message and KvVariable.all_in(model):
             raise ValueError(
                 'The model takes floats, and was given strings. Declare `keras.Input(..., dtype="string")`.'
             ) from error
         raise
 
 
-def _loop_in_python(name: str, stock: Callable[..., Any], model: keras.Model, force: bool = False) -> Any:
-    """Under a strategy, Keras fails on `steps_per_execution` above 1 unless it gets a Python iterator."""
+def _make_function(name: str, stock: Callable[..., Any], model: keras.Model, force: bool = False) -> Any:
     before, result = getattr(model, name), stock(model, force)
     step = getattr(model, name)
-    if step is not before and model.steps_per_execution > 1 and _is_distributed(model):
-        setattr(model, name, lambda batches: step(itertools.chain([next(batches)], batches)))
+    if step is before:
+        return result
+    if name == "predict_function":
+        step = dispatch.direct_on_data(step) if _has_tables(model) else step
+    elif model.steps_per_execution > 1:
+        step = dispatch.looping_in_python(step) if _is_distributed(model) else step
+    elif _has_tables(model):
+        step = dispatch.direct_on_iterator(step)
+    setattr(model, name, step)
     return result

@@ -48,6 +48,10 @@ class KvVariable(internals.WatchedVariable):
         """The anchor that `variable` is, also if it comes as the bare `tf.Variable`."""
         return variable if isinstance(variable, KvVariable) else _anchors.get(id(variable))
 
+    @staticmethod
+    def all_in(layer: keras.Layer) -> list["KvVariable"]:
+        return [weight for weight in layer.weights if isinstance(weight, KvVariable)]
+
     def check_slot_owner(self, optimizer: keras.Optimizer, slots: Mapping[str, float]) -> None:
         if slots and optimizer in self._former_owners:
             raise ValueError(

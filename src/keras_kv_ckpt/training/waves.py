@@ -17,7 +17,7 @@ from keras_kv_ckpt.distribute.sharding import fetch_from_owners
 from keras_kv_ckpt.distribute.workers import Workers
 from keras_kv_ckpt.table.rows import Floats, Keys
 from keras_kv_ckpt.table.table import KvTable, each_table
-from keras_kv_ckpt.training import host
+from keras_kv_ckpt.training import calls, host
 from keras_kv_ckpt.training.variable import KvVariable
 
 _MAX_ROOM = 32
@@ -40,7 +40,8 @@ def fetch(anchor: KvVariable, keys: tf.Tensor) -> tf.Tensor:
         wave = None
     if wave is None or not wave.can_take(keys):
         # An empty place costs microseconds, and a further exchange milliseconds.
-        room = _MAX_ROOM if anchor.workers.count > 1 else 3 * len(wave.tables) if wave else 2
+        expected = 3 * len(wave.tables) if wave else max(calls.tables_in_running_model(), 2)
+        room = _MAX_ROOM if anchor.workers.count > 1 else expected
         wave = _tracing.wave = _Wave(anchor.workers, min(room, _MAX_ROOM))
     return wave.add(anchor.table, keys)
 

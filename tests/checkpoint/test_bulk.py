@@ -13,6 +13,7 @@ def fill(keys):
             rows = room.destination(start, min(start + 100, len(keys)))
             rows.keys[:] = rows.values[:, 0] = keys[start : start + 100]
             room.add(start, rows)
+        room.add(0, room.destination(0, 0))  # the edge of a share may have no rows, and come last
     return table
 
 

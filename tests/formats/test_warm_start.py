@@ -5,8 +5,19 @@ import pytest
 import keras_kv_ckpt as kv
 from keras_kv_ckpt.formats import ownership
 from keras_kv_ckpt.formats.writing import FORMATS
+from keras_kv_ckpt.table import rows as chunking
 from keras_kv_ckpt.table.rows import Rows
-from tests.formats.builders import SAMPLES, BundleBuilder, Source, assert_rows, easyrec_fixed, load, rows_of
+from tests.formats.builders import (
+    SAMPLES,
+    BundleBuilder,
+    Source,
+    assert_rows,
+    easyrec_fixed,
+    load,
+    rows_of,
+    shuffled,
+    tfra_pair,
+)
 
 KEYS = range(0, 900, 7)
 
@@ -59,6 +70,32 @@ def test_a_key_without_a_slot_row_gets_the_optimizers_initial_value(tmp_path):
     kv.warm_start(model, tmp_path)
     assert rows_in(table).slots["accumulator"].tolist() == [rows_of([1], salt=1)[0].tolist(), [0.5] * 4]
     assert table.counts([1, 2]).tolist() == [5, 10]
+
+
+@pytest.mark.parametrize("mask_zero", [False, True])
+@pytest.mark.parametrize("clear", [True, False])
+def test_slots_in_another_order_find_their_rows(tmp_path, monkeypatch, clear, mask_zero):
+    monkeypatch.setattr(chunking, "CHUNK_BYTES", 1000)
+    tfra_pair(tmp_path, "t", shuffled(KEYS))
+    tfra_pair(tmp_path, "t_Adam_m", KEYS[::-1], salt=1)
+    tfra_pair(tmp_path, "t_Adam_v", range(-5, 1000), salt=2)  # with keys that the table lacks
+    model, table = model_of("t", mask_zero=mask_zero)
+    kv.warm_start(model, tmp_path, dim=4, clear=clear)
+    assert_rows(rows_in(table), KEYS[mask_zero:], momentum=1, velocity=2)
+
+
+@pytest.mark.parametrize("file", ["t", "t_Adam_v"])
+@pytest.mark.parametrize("fault", ["duplicate", "NaN"])
+def test_a_fault_in_rows_or_in_a_slot_leaves_the_table_unusable(tmp_path, file, fault):
+    for name, keys in {"t": [1, 2, 3], "t_Adam_m": [3, 2, 1], "t_Adam_v": [2, 3, 1]}.items():
+        tfra_pair(tmp_path, name, [*keys, 2] if (name, fault) == (file, "duplicate") else keys)
+    if fault == "NaN":
+        np.full((3, 4), np.nan, np.float32).tofile(next(tmp_path.glob(f"{file}_mht*-values")))
+    model, table = model_of("t")
+    with pytest.raises(kv.CheckpointError, match=fault):
+        kv.warm_start(model, tmp_path, dim=4)
+    with pytest.raises(kv.CheckpointError, match="unusable"):
+        table.lookup([1])
 
 
 def test_filtered_keys_go_on_counting(tmp_path):

@@ -11,7 +11,7 @@ from keras_kv_ckpt.checkpoint.base import Checkpoint, Share
 from keras_kv_ckpt.checkpoint.chain import read_rows, windows
 from keras_kv_ckpt.checkpoint.native import NativeCheckpoint
 from keras_kv_ckpt.checkpoint.shard import Layout
-from keras_kv_ckpt.checkpoint.spill import WINDOW_BYTES, Spill, bucket_order, first_duplicate
+from keras_kv_ckpt.checkpoint.spill import WINDOW_BYTES, Spill, first_repeat, hashes_of, stable_order
 from keras_kv_ckpt.errors import CheckpointError
 from keras_kv_ckpt.table.keys import BUCKETS
 from keras_kv_ckpt.table.rows import Keys, Mask, Rows, Section
@@ -31,7 +31,7 @@ class Grouped(NamedTuple):
 
 @runtime_checkable
 class _GroupsItself(Protocol):
-    """A checkpoint that has to sort its rows anyway, to join their slots."""
+    """A checkpoint that has to sort its rows anyway, to join their slots. It sorts as a `Spill` does."""
 
     def grouped(self, name: str) -> AbstractContextManager[Grouped]: ...
 
@@ -54,14 +54,14 @@ def grouped(source: Checkpoint, name: str, section: Section = "rows") -> Iterato
 
         def read_native(buckets: range) -> Rows:
             rows = Rows.concatenate([layout.empty(0), *read_rows(links, buckets)])
-            return rows if len(links) == 1 else rows[bucket_order(rows.keys)]
+            return rows if len(links) == 1 else rows[stable_order(hashes_of(rows.keys))]
 
         yield Grouped(read_native, layout, source.manifest.tables[name].section(section).total)
         return
 
     def read_foreign(buckets: range) -> Rows:
         rows = layout.conform(foreign.read(buckets))
-        if (key := first_duplicate(rows.keys)) is not None:
+        if (key := first_repeat(rows.keys)) is not None:
             raise CheckpointError(f"{source.path} has key {key} more than once in table {name!r}.")
         return rows
 

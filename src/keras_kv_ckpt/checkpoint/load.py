@@ -75,18 +75,18 @@ def _load_whole(table: "KvTable", section: Section, link: Link, buckets: range) 
     bulk = table.bulk(section, starts[-1])
 
     def fill(number: int) -> None:
-        piece, room = pieces[number], bulk.destination(starts[number], starts[number + 1])
+        piece, start = pieces[number], starts[number]
+        if piece in edge_rows:
+            bulk.copy_in(start, link.aged(edge_rows[piece]))
+            return
+        room = bulk.destination(start, start + sizes[piece])
         slots = {  # those that the table does without still count in the checksum
             name: room.slots[name] if name in room.slots else aligned_empty(room.values.shape, alignment=PAGE)
             for name in layout.slots
         }
         rows = replace(room, slots=slots)
-        if piece in edge_rows:
-            for target, source in zip(layout.columns(rows), layout.columns(edge_rows[piece]), strict=True):
-                target[...] = source
-        else:
-            piece.source.read_blocks(piece.blocks, rows)
-        bulk.add(starts[number], link.aged(rows))
+        piece.source.read_blocks(piece.blocks, rows)
+        bulk.add(start, link.aged(rows))
 
     try:
         list(ordered_map(fill, range(len(pieces)), link.threads))

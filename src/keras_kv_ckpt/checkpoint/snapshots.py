@@ -10,7 +10,7 @@ import numpy as np
 from keras_kv_ckpt.checkpoint.manifest import SavedSection, SavedTable, Shard, shard_name
 from keras_kv_ckpt.checkpoint.parallel import ordered_map
 from keras_kv_ckpt.checkpoint.shard import REMOVED, Blocks, Layout, blocks_of, write_shard
-from keras_kv_ckpt.checkpoint.spill import bucket_order
+from keras_kv_ckpt.checkpoint.spill import hashes_of, stable_order
 from keras_kv_ckpt.checkpoint.storage import Location
 from keras_kv_ckpt.errors import CheckpointError
 from keras_kv_ckpt.table.keys import owned_buckets, owners_of
@@ -97,6 +97,6 @@ def _write_removed(file: Location, keys: Keys, worker: int, num_workers: int) ->
     if not len(keys):
         return []
     keys = keys[owners_of(keys, num_workers) == worker]
-    rows = Rows(keys[bucket_order(keys)], np.empty((len(keys), 0), np.float32))
+    rows = Rows(keys[stable_order(hashes_of(keys))], np.empty((len(keys), 0), np.float32))
     block_rows = REMOVED.block_rows(len(rows))
     return write_shard(file, worker, blocks_of([rows], REMOVED, block_rows), block_rows)

@@ -2,19 +2,32 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from keras_kv_ckpt.checkpoint.base import Checkpoint, Share, TableInfo
 from keras_kv_ckpt.checkpoint.compare import Grouped
 from keras_kv_ckpt.checkpoint.shard import Layout
-from keras_kv_ckpt.checkpoint.spill import Spill
 from keras_kv_ckpt.errors import CheckpointError
 from keras_kv_ckpt.formats import join
 from keras_kv_ckpt.formats.arrays import Part
-from keras_kv_ckpt.formats.duplicates import count_distinct, require_unique
+from keras_kv_ckpt.formats.duplicates import count_distinct, keys_of, require_unique
 from keras_kv_ckpt.formats.hints import Spelling
 from keras_kv_ckpt.formats.slots import initial_value
-from keras_kv_ckpt.formats.table import Table, Tables, parts_of
-from keras_kv_ckpt.table.rows import Rows, chunk_rows
+from keras_kv_ckpt.formats.table import Layers, Table, Tables, parts_of
+from keras_kv_ckpt.table.rows import Keys, Rows, chunk_rows
+
+
+class Unjoined(NamedTuple):
+    """A share of a table, for a reader that can join by key itself and so needs no sorting.
+
+    Attributes:
+        keys: Those of `rows`, which are much quicker to read.
+        slots: The slots that do not come with `rows`, as values. They may lack keys, or have others.
+    """
+
+    keys: Iterator[Keys]
+    rows: Iterator[Rows]
+    slots: Mapping[str, Iterator[Rows]]
 
 
 class ForeignTables(Mapping[str, TableInfo]):
@@ -98,6 +111,22 @@ class ForeignCheckpoint(Checkpoint):
             with join.joined(table, share, _initial_values(table, initial)) as rows:
                 yield from rows.chunks()
 
+    def read_unjoined(self, name: str, share: Share) -> Unjoined | None:
+        """`None` if the table has increments, which only sorting can merge."""
+        table = self._checked(name)
+        if table.has_increments:
+            return None
+
+        def read(layers: Layers, slots: tuple[str, ...] = ()) -> Iterator[Rows]:
+            require_unique(layers[0], share)
+            yield from join.read_variable(layers, Layout(table.dim, slots), share)
+
+        keys = keys_of(table.rows[0], share)
+        if join.is_aligned(table):
+            return Unjoined(keys, self.read_share(name, share), {})
+        slots = {slot: read(layers) for slot, layers in table.slots.items()}
+        return Unjoined(keys, read(table.rows, table.inline_slots), slots)
+
     def read_waiting(self, name: str, share: Share) -> Iterator[Rows]:
         self.table(name)
         if any(part.size for part in self.tables.saved(name).waiting):
@@ -107,13 +136,8 @@ class ForeignCheckpoint(Checkpoint):
     def grouped(self, name: str) -> Iterator[Grouped]:
         """The table's rows by bucket, as joining its slots leaves them anyway."""
         table, info = self._checked(name), self.table(name)
-        layout = Layout.of(info, "rows")
-        if join.is_aligned(table):
-            with Spill(self.read_share(name, Share()), layout) as spill:
-                yield Grouped(spill.read, layout, info.rows)
-        else:
-            with join.joined(table, Share(), _initial_values(table)) as rows:
-                yield Grouped(rows.read, layout, info.rows)
+        with join.joined(table, Share(), _initial_values(table), join.is_aligned(table)) as rows:
+            yield Grouped(rows.read, Layout.of(info, "rows"), info.rows)
 
     def verify(self, progress: Callable[[int], object] | None = None) -> int:
         """Reads every table, and raises at a failed checksum, a wrong size or a duplicate key.

@@ -2,19 +2,19 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
-from itertools import pairwise
+from dataclasses import dataclass
+from itertools import pairwise, starmap
 
 import numpy as np
 
 from keras_kv_ckpt.checkpoint.base import Checkpoint
 from keras_kv_ckpt.checkpoint.parallel import ordered_map
 from keras_kv_ckpt.checkpoint.shard import Layout
-from keras_kv_ckpt.checkpoint.spill import WINDOW_BYTES, Spill
+from keras_kv_ckpt.checkpoint.spill import WINDOW_BYTES, Hashes, Spill, hashes_of
 from keras_kv_ckpt.checkpoint.storage import Location, bytes_of
 from keras_kv_ckpt.errors import CheckpointError
 from keras_kv_ckpt.formats.hints import Spelling
-from keras_kv_ckpt.table.keys import BUCKETS, buckets_of
+from keras_kv_ckpt.table.keys import BUCKETS
 from keras_kv_ckpt.table.rows import Ints, Keys, Rows
 
 
@@ -52,35 +52,24 @@ class Groups:
     def __init__(
         self, chunks: Iterable[Rows], layout: Layout, count: int, group_of: Callable[[Keys], Ints]
     ) -> None:
-        self.sizes = np.zeros(count, np.int64)
-        self.has_counts = self.has_ages = False
-        self._group_of = group_of
-        # A group is spread over several of the spill's buckets, so that it can be read in pieces.
-        self._width = width = BUCKETS // count
-        self.spill = Spill(
-            self._noted(chunks), layout, lambda keys: group_of(keys) * width + buckets_of(keys) % width
-        )
+        # A group has an equal part of all hashes, and so several buckets, which lets it be read in pieces.
+        parts = 1 << (count - 1).bit_length()
+        self._width, shift = BUCKETS // parts, np.uint64(parts.bit_length() - 1)
+
+        def hash_keys(keys: Keys) -> Hashes:
+            return group_of(keys).astype(np.uint64) << (np.uint64(64) - shift) | hashes_of(keys) >> shift
+
+        self.spill = Spill(chunks, layout, hash_keys)
+        self._bucket_sizes = self.spill.bucket_sizes
+        self.sizes: Ints = self._bucket_sizes.reshape(parts, -1).sum(axis=1)[:count]
 
     def read(self, groups: range) -> Iterator[Rows]:
         """The rows of `groups`, in their order."""
+        first, stop = groups.start * self._width, groups.stop * self._width
         # Cut the groups' buckets wherever another window's worth of bytes has gone by.
-        sizes = np.repeat(self.sizes[groups.start : groups.stop] / self._width, self._width)
-        passed = np.cumsum(sizes) * self.spill.layout.row_bytes // (WINDOW_BYTES // 2)
-        cuts = [0, *(np.flatnonzero(np.diff(passed)) + 1).tolist(), len(sizes)]
-        first = groups.start * self._width
-        windows = [range(first + start, first + stop) for start, stop in pairwise(cuts)]
-        for rows in ordered_map(self.spill.read, windows, threads=2):
-            yield replace(
-                rows,
-                counts=rows.counts if self.has_counts else None,
-                ages=rows.ages if self.has_ages else None,
-            )
-
-    def _noted(self, chunks: Iterable[Rows]) -> Iterator[Rows]:
-        for rows in chunks:
-            self.sizes += np.bincount(self._group_of(rows.keys), minlength=len(self.sizes))
-            self.has_counts, self.has_ages = rows.counts is not None, rows.ages is not None
-            yield rows
+        passed = np.cumsum(self._bucket_sizes[first:stop]) * self.spill.layout.row_bytes // WINDOW_BYTES
+        cuts = [first, *(first + 1 + np.flatnonzero(np.diff(passed))).tolist(), stop]
+        return ordered_map(self.spill.read, list(starmap(range, pairwise(cuts))), threads=2)
 
 
 @contextmanager

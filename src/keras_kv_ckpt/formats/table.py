@@ -36,6 +36,10 @@ class Table:
         return [self.rows, *self.slots.values()]
 
     @property
+    def has_increments(self) -> bool:
+        return any(len(layers) > 1 for layers in self.variables)
+
+    @property
     def parts(self) -> list[Part]:
         return [part for layers in (*self.variables, [self.waiting]) for part in parts_of(layers)]
 

@@ -1,6 +1,7 @@
 """Filling an empty section from several threads, straight into its memory."""
 
 import threading
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,7 +10,8 @@ from keras_kv_ckpt.table.aligned import PAGE, aligned_empty
 from keras_kv_ckpt.table.kernels import bulk as kernels
 from keras_kv_ckpt.table.kernels import records
 from keras_kv_ckpt.table.kernels.layout import EPOCH, HIGH, KEY, SIZE
-from keras_kv_ckpt.table.rows import Ints, Rows
+from keras_kv_ckpt.table.memory import for_kernels
+from keras_kv_ckpt.table.rows import Floats, Ints, Keys, Mask, Rows
 from keras_kv_ckpt.table.store import Store
 
 _MIN_REGION_BITS = 15  # 256 KiB of cells, which a core's cache holds
@@ -25,7 +27,7 @@ class RepeatedKeyError(ValueError):
 
 
 class BulkLoad:
-    """Room for exactly `size` records. Fill each `destination`, then `add` it.
+    """Room for exactly `size` records. Fill each `destination`, then `add` it, from any thread.
 
     Indexed as they come, keys would each land on another page of a large index. So their cells are first
     piled up by region, in the index's own memory, and the last `add` spreads out one pile after another.
@@ -70,8 +72,29 @@ class BulkLoad:
             kernels.pile_up(store.index.cells, store.state, self._region_bits, self._pile_ends, new)
             self._left_over.append(new[new != 0])
             self.missing -= len(rows)
-            if not self.missing:
+            if len(rows) and not self.missing:
                 self._spread_piles()
+
+    def copy_in(self, start: int, rows: Rows) -> None:
+        """Like `add`, for rows that are elsewhere. Counts and ages that they lack are 0."""
+        room = self.destination(start, start + len(rows))
+        slots = {name: slot for name, slot in room.slots.items() if name in rows.slots}
+        targets = room.keys, room.values, room.counts, room.ages, *slots.values()
+        sources = rows.keys, rows.values, rows.counts, rows.ages, *(rows.slots[name] for name in slots)
+        for target, source in zip(targets, sources, strict=True):
+            if target is not None and source is not None:
+                target[...] = source
+        self.add(start, replace(room, slots=slots))
+
+    def set_slot(self, name: str, keys: Keys, values: Floats) -> Mask:
+        """Once all records are in, sets a slot of those `keys` that have one. Returns which they are."""
+        store = self._store
+        rows = store.find(for_kernels(keys, np.int64)).rows
+        if not (found := rows >= 0).all():
+            rows, values = rows[found], values[found]
+        slot = store.records.columns[2 + list(store.slots).index(name)]
+        records.scatter(slot, rows, for_kernels(values, np.float32))
+        return found
 
     def _spread_piles(self) -> None:
         store, cells = self._store, self._store.index.cells

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 from keras_kv_ckpt import CheckpointError
-from keras_kv_ckpt.checkpoint import direct, storage
+from keras_kv_ckpt.checkpoint import direct, snapshots, storage
 from keras_kv_ckpt.checkpoint.directory import (
     checkpoint_paths,
     list_checkpoints,
@@ -185,6 +185,7 @@ writer.save({}, [writer.propose({})], dense={"w": float("nan")}, trainable=["w"]
 
 def test_a_slow_save_holds_one_step_while_training_goes_on(tmp_path, monkeypatch):
     writer, table = Writer(tmp_path), new_table(range(20_000), max_rows=20_000)
+    monkeypatch.setattr(snapshots, "_SMALLEST_WINDOW", 0)  # many writes, with steps in between
     expected, turn, write = state(table), threading.Semaphore(0), direct.Appender.write
     monkeypatch.setattr(direct.Appender, "write", lambda *args: (turn.acquire(), write(*args)))
     save(writer, table, background=True)

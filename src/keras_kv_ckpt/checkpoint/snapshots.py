@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 _TABLES_AT_ONCE = 4  # so that the syncs of small files overlap
 _COPYING_THREADS = 2  # enough to keep a fast disk busy, and more would take the cores from training
 _WINDOWS = 128  # fewer take more memory; with more, the rows of one lie too far apart to be copied quickly
+_SMALLEST_WINDOW = 1 << 20
 
 
 def write_snapshots(
@@ -77,7 +78,7 @@ def _copy_blocks(
     section: "SectionSnapshot", size: int, layout: Layout, block_rows: int
 ) -> Generator[Blocks, None, None]:
     """Yields a window of the section at a time, in memory that is used again once the next is asked for."""
-    window = block_rows * max(1, size // _WINDOWS // block_rows)
+    window = block_rows * max(1, max(size // _WINDOWS, _SMALLEST_WINDOW // layout.row_bytes) // block_rows)
     spare: SimpleQueue[Rows] = SimpleQueue()
 
     def copy(start: int) -> tuple[Blocks, Rows]:

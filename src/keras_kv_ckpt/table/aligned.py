@@ -25,5 +25,7 @@ def disk_buffer(size: int) -> NDArray[np.uint8]:
         mapping = mmap.mmap(-1, size + -size % _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         with contextlib.suppress(OSError):  # a kernel without huge pages
             mapping.madvise(mmap.MADV_HUGEPAGE)
-        return np.frombuffer(mapping, np.uint8, size)
+        data = np.frombuffer(mapping, np.uint8, size)
+        data[::PAGE] = 0  # a first touch is slow, and later on, training may have to wait for it
+        return data
     return aligned_empty((size,), np.uint8, PAGE)

@@ -113,11 +113,14 @@ def test_a_step_is_not_a_count_of_saves():
 
 def test_what_is_no_checkpoint_says_why(tmp_path):
     (tmp_path / "empty").mkdir()
-    (tmp_path / "notes.txt").touch()
+    for name in ("notes.txt", "m.keras", "m.weights.h5"):
+        (tmp_path / name).touch()
     for name, cause in {
         "typo": "no such file",
         "empty": "is empty",
         "notes.txt": "none of ours",
+        "m.keras": "load_weights",
+        "m.weights.h5": "load_weights",
         "": "none of ours",
     }.items():
         with pytest.raises(kv.CheckpointError, match=f"no checkpoint in .*{name}: .*{cause}"):

@@ -254,8 +254,9 @@ def test_our_checkpoint_is_not_replaced_by_a_part_of_itself(tmp_path, options):
     before = contents(tmp_path)
     with pytest.raises(kv.CheckpointError, match="holds the source"):
         kv.write_checkpoint(source, tmp_path, overwrite=True, **options)
-    with pytest.raises(FileExistsError, match="a single checkpoint"):
-        kv.write_checkpoint(source, source.path, overwrite=True, **options)
+    for overwrite in (False, True):  # asking for `overwrite` would be no way out
+        with pytest.raises(FileExistsError, match="a single checkpoint"):
+            kv.write_checkpoint(source, source.path, overwrite=overwrite, **options)
     assert contents(tmp_path) == before
 
 

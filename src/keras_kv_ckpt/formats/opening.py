@@ -88,7 +88,7 @@ def _open_foreign(location: Location, step: int | None, hints: Hints) -> Foreign
     if folder.files or folder.folders:
         try:
             return _open_folder(folder, step, hints)
-        except _NothingHereError:
+        except NoCheckpointError:
             # `model` may be both a folder and the prefix of `model.index`.
             if not (location.parent / f"{location.name}.index").exists():
                 raise
@@ -107,7 +107,11 @@ def _open_foreign(location: Location, step: int | None, hints: Hints) -> Foreign
         return _open_folder(parent, step, hints)
     if parquet.is_parquet(name):
         return parquet.open_files(location, [parquet.File(location, parent.files[name])])
-    raise _NothingHereError(location)
+    if name.endswith((".keras", ".h5")):
+        raise CheckpointError(
+            f"There is no checkpoint in {location}: it is a file for Keras's `load_weights`."
+        )
+    raise NoCheckpointError(location)
 
 
 def _open_folder(folder: Folder, step: int | None, hints: Hints) -> ForeignCheckpoint:
@@ -131,7 +135,7 @@ def _open_folder(folder: Folder, step: int | None, hints: Hints) -> ForeignCheck
         return parquet.open_files(folder.location, starmap(parquet.File, files.items()))
     if saves.prefixes(folder):
         return _open_model_directory(folder, step, hints)
-    raise _NothingHereError(folder.location)
+    raise NoCheckpointError(folder.location)
 
 
 def _open_model_directory(folder: Folder, step: int | None, hints: Hints) -> ForeignCheckpoint:
@@ -204,7 +208,9 @@ def _check_hints(checkpoint: Checkpoint, hints: Hints) -> None:
         raise CheckpointError(f"`dim={hints.dim!r}` is wrong: the tables in {checkpoint.path} have {dims}.")
 
 
-class _NothingHereError(CheckpointError):
+class NoCheckpointError(CheckpointError):
+    """The path holds nothing in a known format."""
+
     def __init__(self, location: Location) -> None:
         super().__init__(
             f"There is no checkpoint in {location}: it is none of ours, EasyRec's, DeepRec's or TFRA's, "

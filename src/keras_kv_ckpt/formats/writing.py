@@ -88,17 +88,18 @@ def write_checkpoint(
     folder = Folder(location)
     is_file = not (folder.files or folder.folders) and location.name in folder.parent.files
     stages = [match[0] for match in folder.folder_matches(staging.STAGE)]
+    is_one_file = format == "parquet" and location.name.endswith(SUFFIX) and _fits_one_file(job, folder)
+    if not is_one_file and (is_file or "saved_model.pb" in folder.files or ID.fullmatch(location.name)):
+        raise FileExistsError(
+            f"{location} is a file, a SavedModel or a single checkpoint, but this needs a folder of its own."
+        )
     if not overwrite and (is_file or folder.files or folder.folders != stages):
         raise FileExistsError(f"{location} is not empty. Pass `overwrite=True` to replace its checkpoints.")
-    if format == "parquet" and location.name.endswith(SUFFIX) and _fits_one_file(job, folder):
+    if is_one_file:
         _refuse_own_source(source, location.parent, [(location.name,)])
         with staging.staged(location.parent, [(location.name,)], marked=False) as stage:
             parquet.write(replace(job, folder=stage), location.name)
         return open_checkpoint(location.url)
-    if is_file or "saved_model.pb" in folder.files or ID.fullmatch(location.name):
-        raise FileExistsError(
-            f"{location} is a file, a SavedModel or a single checkpoint, but this needs a folder of its own."
-        )
     ours, theirs = [match[0] for match in folder.folder_matches(ID)], _foreign_files(folder)
     theirs += parquet.written_files(folder) if format == "parquet" else []
     is_whole_copy = format == FORMAT and slots and len(names) == len(source.tables)

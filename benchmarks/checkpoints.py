@@ -3,7 +3,8 @@
     python -m benchmarks.checkpoints
     python -m benchmarks.checkpoints --keys 60000000 --alone    # as large as fits in 23 GiB
 
-Times are the best of `--repeats`. Files go under TMPDIR, which should be on the disk that you care about.
+Times are the best of `--repeats`, or of fewer for what takes many seconds. Files go under TMPDIR, which
+should be on the disk that you care about.
 """
 
 import argparse

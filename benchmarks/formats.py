@@ -2,17 +2,15 @@
 
 The table has Adam's two slots. Every job runs in a process of its own, with its input in the page cache.
 A plain copy, which like `convert` syncs what it writes, is the yardstick. Memory needs Linux.
+Times are the best of `--repeats`, or of fewer for what takes many seconds. Models are loaded once each.
 """
 
 import argparse
 import json
 import os
-import re
 import shutil
-import statistics
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -20,6 +18,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks import peers
+from benchmarks.saving import measure
 
 DIM, WORKERS = 16, 8
 TFRA_VARIABLES = ["t-parameter", *(f"t-parameter_DynamicEmbedding_t-shadow_{slot}" for slot in "mv")]
@@ -123,12 +122,8 @@ JOBS: dict[str, Callable[..., Callable[[], object]]] = {
 
 
 def run_job(name: str, *arguments: str) -> Result:
-    run = JOBS[name](*arguments)
-    start = time.perf_counter()
-    run()
-    seconds = time.perf_counter() - start
-    (peak,) = re.findall(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
-    return {"seconds": seconds, "peak_mb": int(peak) * 1024 / 1e6}
+    seconds = measure.measure(JOBS[name](*arguments))["seconds"]
+    return {"seconds": seconds, "peak_mb": measure.process_counter("status", "VmHWM") * 1024 / 1e6}
 
 
 class Runner:
@@ -139,21 +134,21 @@ class Runner:
         shutil.rmtree(self.source, ignore_errors=True)
         write_input(self.source, system, self.options.keys, order)
 
-    def measure(self, job: str, *arguments: object) -> Result:
-        """The median time, and the highest peak of the whole process."""
-        results = []
-        for _ in range(self.options.repeats):
-            results.append(
-                peers.run(
-                    "benchmarks.formats", "--job", job, self.source, *arguments, tfra=job == "tfra_restore"
-                )
-            )
-            shutil.rmtree(self.output, ignore_errors=True)
-            os.sync()
-        return {
-            "seconds": statistics.median(result["seconds"] for result in results),
-            "peak_mb": max(result["peak_mb"] for result in results),
-        }
+    def once(self, job: str, *arguments: object) -> Result:
+        measure.cache(self.source)
+        result = peers.run(
+            "benchmarks.formats", "--job", job, self.source, *arguments, tfra=job == "tfra_restore"
+        )
+        shutil.rmtree(self.output, ignore_errors=True)
+        os.sync()
+        return result
+
+    def best(self, job: str, *arguments: object) -> Result:
+        """The shortest and the longest time, and the highest peak of the whole process."""
+        results = measure.repeated(self.options.repeats, lambda: self.once(job, *arguments))
+        times = [result["seconds"] for result in results]
+        peak = max(result["peak_mb"] for result in results)
+        return {"seconds": min(times), "slowest": max(times), "peak_mb": peak}
 
 
 def main() -> None:
@@ -171,7 +166,8 @@ def main() -> None:
 
     def add(job: str, result: Result, remark: str = "") -> None:
         results[f"{job}, {order} order"] = result
-        lines.append([job, order, figure(result["seconds"]), figure(result["peak_mb"]), remark])
+        slowest = figure(result["slowest"]) if "slowest" in result else ""
+        lines.append([job, order, figure(result["seconds"]), slowest, figure(result["peak_mb"]), remark])
 
     def speed(result: Result, yardstick: Result, name: str) -> str:
         return f"{yardstick['seconds'] / result['seconds']:.2f}x the speed of {name}"
@@ -182,24 +178,24 @@ def main() -> None:
             if {"model", "convert"} & set(options.sections):
                 runner.prepare("tfra", order)
             if "model" in options.sections:
-                theirs, ours = (runner.measure(job, options.keys) for job in ("tfra_restore", "warm_start"))
+                theirs, ours = (runner.once(job, options.keys) for job in ("tfra_restore", "warm_start"))
                 add("TFRA restores its files", theirs)
                 add("`warm_start` from them", ours, speed(ours, theirs, "TFRA"))
             if "convert" in options.sections:
-                add("plain copy", plain := runner.measure("copy", runner.output))
-                add("`verify`", result := runner.measure("verify"), speed(result, plain, "the copy"))
+                add("plain copy", plain := runner.best("copy", runner.output))
+                add("`verify`", result := runner.best("verify"), speed(result, plain, "the copy"))
                 for target in options.targets:
-                    result = runner.measure("convert", runner.output, target)
+                    result = runner.best("convert", runner.output, target)
                     add(f"`convert` to {target}", result, speed(result, plain, "the copy"))
             if "worker" in options.sections:
                 runner.prepare("easyrec", order)
-                result, share = runner.measure("read_share"), options.keys * (8 + 12 * DIM) / WORKERS / 1e6
+                result, share = runner.once("read_share"), options.keys * (8 + 12 * DIM) / WORKERS / 1e6
                 add(
                     f"one worker of {WORKERS}, EasyRec parts",
                     result,
                     f"its share + {result['peak_mb'] - share:.0f} MB",
                 )
-    header = [f"{options.keys:,} keys, dim {DIM}, Adam", "slots' order", "seconds", "peak MB", ""]
+    header = [f"{options.keys:,} keys, dim {DIM}, Adam", "slots' order", "seconds", "at worst", "peak MB", ""]
     publish("formats", results, table(header, lines))
 
 

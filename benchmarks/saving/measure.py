@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 DIM, SLOTS, BATCH = 16, 2, 100_000
+PATIENCE = 6.0  # seconds, after which a measurement is not repeated again
 
 
 def key_batches(size: int) -> Iterator[np.ndarray]:
@@ -38,6 +39,14 @@ def measure(action: Callable[[], object]) -> dict[str, float]:
     seconds = time.perf_counter() - began
     peak, after = process_counter("status", "VmHWM"), process_counter("status", "VmRSS")
     return {"seconds": seconds, "over before": 1024 * (peak - before), "over after": 1024 * (peak - after)}
+
+
+def repeated(repeats: int, once: Callable[[], dict[str, float]]) -> list[dict[str, float]]:
+    """Up to `repeats` results, but no more than two once their `seconds` add up to `PATIENCE`."""
+    results = [once() for _ in range(min(repeats, 2))]
+    while len(results) < repeats and sum(result["seconds"] for result in results) < PATIENCE:
+        results.append(once())
+    return results
 
 
 def files_in(folder: Path) -> list[Path]:
@@ -72,16 +81,20 @@ def round_trips(
     clear: Callable[[], object],
     restore: Callable[[], object],
 ) -> dict:
-    """Saves `repeats` times. Then restores as often from the page cache, and once from the disk."""
-    saves, restores = [], []
-    for _ in range(repeats):
+    """Saves up to `repeats` times. Then restores likewise from the page cache, and once from the disk."""
+
+    def save_anew() -> dict[str, float]:
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
-        saves.append(measure(save))
-    for prepare in [cache] * repeats + [uncache]:
+        return measure(save)
+
+    def restore_after(prepare: Callable[[Path], None]) -> dict[str, float]:
         prepare(folder)
         clear()
-        restores.append(measure(restore))
+        return measure(restore)
+
+    saves = repeated(repeats, save_anew)
+    restores = [*repeated(repeats, lambda: restore_after(cache)), restore_after(uncache)]
     return {
         "save": [each["seconds"] for each in saves],
         "restore": [each["seconds"] for each in restores[:-1]],

@@ -1,6 +1,8 @@
 """Times a plain file, or one of TFRA's two savers, and prints JSON."""
 
 import json
+import mmap
+import os
 import sys
 from pathlib import Path
 
@@ -8,13 +10,19 @@ from benchmarks.saving.measure import DIM, SLOTS, cache, key_batches, random_row
 
 
 def plain_file(size: int, folder: Path, repeats: int) -> dict:
-    """As many bytes as the keys, rows and slots have, from and to one small buffer."""
-    data = random_rows().tobytes()
+    """As many bytes as the keys, rows and slots have, from and to one small buffer.
+
+    Large writes from huge pages, past the page cache, are the disk's limit: neither several at once nor
+    allocating the file first is faster.
+    """
+    data = mmap.mmap(-1, 16 << 20, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    data.madvise(mmap.MADV_HUGEPAGE)
+    data.write(os.urandom(len(data)))
 
     def save() -> None:
-        with (folder / "plain").open("wb") as file:
-            for _ in range(round(size * (8 + 4 * DIM * (1 + SLOTS)) / len(data))):
-                file.write(data)
+        with open(os.open(folder / "plain", os.O_WRONLY | os.O_CREAT | os.O_DIRECT), "wb", 0) as file:
+            for _ in range(max(1, round(size * (8 + 4 * DIM * (1 + SLOTS)) / len(data)))):
+                assert file.write(data) == len(data)
         sync(folder)
 
     return round_trips(folder, repeats, save, clear=lambda: None, restore=lambda: cache(folder))

@@ -89,7 +89,7 @@ class BulkLoad:
     def set_slot(self, name: str, keys: Keys, values: Floats) -> Mask:
         """Once all records are in, sets a slot of those `keys` that have one. Returns which they are."""
         store = self._store
-        rows = store.find(for_kernels(keys, np.int64)).rows
+        rows = store.find(for_kernels(keys, np.int64))
         if not (found := rows >= 0).all():
             rows, values = rows[found], values[found]
         slot = store.records.columns[2 + list(store.slots).index(name)]

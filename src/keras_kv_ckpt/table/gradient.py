@@ -14,21 +14,29 @@ _SEED = secrets.randbits(63)
 
 
 class Distinct(NamedTuple):
-    """The distinct `keys` of a batch, how often each occurs, and where among them each id is."""
+    """The keys of a batch, by first occurrence.
+
+    Attributes:
+        guesses: The row that each key had at its lookup, if that is known.
+        places: Where among the keys each id is.
+        order: `order[starts[i]:stops[i]]` is where among the ids `keys[i]` is.
+    """
 
     keys: Keys
     counts: Ints
+    guesses: Ints | None
+    starts: Ints
+    stops: Ints
     places: Ints
+    order: Ints
 
     @staticmethod
-    def of(ids: Keys) -> "Distinct":
-        seen = np.zeros(1 << (2 * len(ids)).bit_length(), np.int32)
-        keys, counts, places = np.empty((3, len(ids) + 1), np.int64)
-        size = duplicates.find_distinct(ids, _SEED, seen, keys, counts, places)
-        return Distinct(keys[:size], counts[:size], places[:-1])
-
-    def describes(self, ids: Keys) -> bool:
-        return len(ids) == len(self.places) and duplicates.describes(self.keys, self.places, ids)
+    def of(ids: Keys, found: Ints | None = None) -> "Distinct":
+        """`found` is the row that each id had at its lookup."""
+        seen, parts = np.empty(1 << (2 * len(ids)).bit_length(), np.int32), np.empty((7, len(ids)), np.int64)
+        size = duplicates.find_distinct(ids, _SEED, seen, ids if found is None else found, parts)
+        keys, counts, guesses, starts, stops = parts[:5, :size]
+        return Distinct(keys, counts, None if found is None else guesses, starts, stops, parts[5], parts[6])
 
 
 class Gradient(NamedTuple):
@@ -36,6 +44,7 @@ class Gradient(NamedTuple):
 
     keys: Keys
     counts: Ints
+    guesses: Ints | None
     starts: Ints
     stops: Ints
     order: Ints
@@ -44,21 +53,20 @@ class Gradient(NamedTuple):
     @staticmethod
     def of(distinct: Distinct, rows: Floats, sources: Ints | None = None) -> "Gradient":
         """`rows` has one row for each id, or one for each id at `rows[sources]`."""
-        starts, stops = np.empty((2, len(distinct.keys)), np.int64)
-        order = np.empty(len(distinct.places), np.int64)
-        duplicates.group(distinct.places, distinct.counts, starts, stops, order)
-        return Gradient(
-            distinct.keys, distinct.counts, starts, stops, order if sources is None else sources[order], rows
-        )
+        return Gradient(*distinct[:5], distinct.order if sources is None else sources[distinct.order], rows)
 
     @staticmethod
     def summed(keys: Keys, counts: Ints, sums: Floats) -> "Gradient":
         order = np.arange(len(keys))
-        return Gradient(keys, counts, order, order + 1, order, sums)
+        return Gradient(keys, counts, None, order, order + 1, order, sums)
 
     def select(self, which: Mask | Ints) -> "Gradient":
-        return Gradient(
-            self.keys[which], self.counts[which], self.starts[which], self.stops[which], self.order, self.rows
+        return self._replace(
+            keys=self.keys[which],
+            counts=self.counts[which],
+            guesses=None if self.guesses is None else self.guesses[which],
+            starts=self.starts[which],
+            stops=self.stops[which],
         )
 
     def sums(self) -> Floats:

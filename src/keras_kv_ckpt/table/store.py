@@ -2,11 +2,11 @@
 
 from collections import deque
 from collections.abc import Mapping
-from typing import NamedTuple
 
 import numpy as np
 
 from keras_kv_ckpt.table import parallel
+from keras_kv_ckpt.table.aligned import aligned_empty
 from keras_kv_ckpt.table.index import Index
 from keras_kv_ckpt.table.initial import column_factors
 from keras_kv_ckpt.table.interrupts import uninterrupted
@@ -34,15 +34,8 @@ from keras_kv_ckpt.table.rows import Floats, Ints, Keys, Rows
 
 MAX_RECORDS = 2**31 - 1
 _MIN_REMOVALS = 1 << 16
+_CACHED_VALUES = 1 << 16
 _ENTRY_COST = 24  # the overhead of an array, in keys
-
-
-class Found(NamedTuple):
-    """The row of each key, and how many of them are `ABSENT`."""
-
-    rows: Ints
-    absent: int
-    version: object
 
 
 class Store:
@@ -65,7 +58,6 @@ class Store:
         self.slots: dict[str, float] = {}
         self.removals: deque[tuple[int, Keys]] = deque()
         self._removals_size = 0
-        self._version = object()
         self.set_slots(slots or {}, keep=False)
 
     def __len__(self) -> int:
@@ -95,23 +87,33 @@ class Store:
             self.oldest_mark = int(self.state[EPOCH])  # every record has changed
         self.slots = dict(slots)
 
-    def find(self, keys: Keys, mask_zero: bool = False) -> Found:
+    def find(self, keys: Keys) -> Ints:
+        """The row of each key, or `ABSENT`."""
         rows = np.empty(len(keys), np.int64)
 
-        def find(start: int, stop: int) -> int:
+        def find(start: int, stop: int) -> None:
             cells, meta = self.index.cells, self.records.columns[0]
-            return index_kernels.find(cells, self.state, meta, keys[start:stop], mask_zero, rows[start:stop])
+            index_kernels.find(cells, self.state, meta, keys[start:stop], False, rows[start:stop])
 
-        return Found(rows, sum(parallel.in_ranges(find, len(keys), 16)), self._version)
+        parallel.in_ranges(find, len(keys), 16)
+        return rows
 
-    def gather(self, keys: Keys, rows: Ints, places: Ints, out: Floats) -> None:
-        """Copies the values of `keys[places]`, which are at `rows[places]` or initial, to `out`."""
+    def gather(self, keys: Keys, mask_zero: bool, bags: Ints | None, out: Floats) -> Ints:
+        """`find`, which also copies each key's values to `out[i]`, or adds them to `out[bags[i]]`."""
+        rows = np.empty(len(keys), np.int64)
 
-        def gather(start: int, stop: int) -> None:
-            values, part = self.records.columns[1], slice(start, stop)
-            kernels.gather(values, keys, rows, self.pool, self.factors, places[part], out[part])
+        def gather(start: int, stop: int, values: Floats) -> None:
+            table = self.index.cells, self.state, self.records.columns, self.pool, self.factors
+            kernels.gather(*table, keys[start:stop], mask_zero, rows[start:stop], values)
 
-        parallel.in_ranges(gather, len(places), self.dim)
+        if bags is None:
+            parallel.in_ranges(lambda i, j: gather(i, j, out[i:j]), len(keys), 16 + self.dim)
+            return rows
+        block = aligned_empty((min(len(keys), _CACHED_VALUES // self.dim) + 1, self.dim))
+        for start in range(0, len(keys), len(block)):
+            gather(start, start + len(block), block)
+            kernels.add_to_bags(block, bags[start : start + len(block)], out)
+        return rows
 
     def reserve(self, incoming: int) -> None:
         if len(self) + incoming > MAX_RECORDS:
@@ -119,20 +121,18 @@ class Store:
                 f"A table holds at most {MAX_RECORDS:,} rows per worker. Set `max_rows`, or add workers."
             )
         self.readers.wait()
-        self._version = object()
         self.index.reserve(incoming)
         self.records.reserve(len(self) + incoming)
 
-    def open_rows(self, keys: Keys, found: Found | None = None) -> Ints:
+    def open_rows(self, keys: Keys, guesses: Ints | None = None) -> Ints:
         """The rows of `keys`, ready to be changed. Absent keys get a fresh record.
 
-        `found` saves the search, if it is of these keys and no key has come or gone since.
+        `guesses` saves the search wherever it is still right, and becomes the result.
         """
-        rows, absent, _ = found if found is not None and found.version is self._version else self.find(keys)
-        if absent:
+        rows = self.find(keys) if guesses is None else guesses
+        if absent := self._touch(keys, rows):
             with uninterrupted():
                 self._insert(keys, rows, absent)
-        self._touch(rows)
         return rows
 
     def _insert(self, keys: Keys, rows: Ints, absent: int) -> None:
@@ -150,11 +150,11 @@ class Store:
         parallel.in_ranges(initialize, size, self.dim * (4 + len(self.slots)))
         self.records.prepare(int(self.state[HIGH]), int(self.state[HIGH]) - high)
 
-    def _touch(self, rows: Ints) -> None:
+    def _touch(self, keys: Keys, rows: Ints) -> int:
         if self.state[SNAPSHOT_HIGH]:
             self.readers.wait()
             self.undo.reserve(int(self.state[UNDO_SIZE]) + len(rows))
-        kernels.touch(self.state, self.records.columns, self.undo.columns, rows)
+        return kernels.touch(self.state, self.records.columns, self.undo.columns, keys, rows)
 
     def write(self, chunk: Rows, clock: int) -> Ints:
         """Upserts whatever `chunk` has. Of a repeated key, the last row wins."""
@@ -186,22 +186,21 @@ class Store:
     def counts(self, keys: Keys) -> Ints:
         if not len(self):
             return np.zeros(len(keys), np.int64)
-        rows = self.find(keys).rows
+        rows = self.find(keys)
         return np.where(rows >= 0, self.meta[rows, COUNT], 0)
 
     def remove_keys(self, keys: Keys) -> int:
         if not len(self):
             return 0
-        rows = self.find(keys).rows
+        rows = self.find(keys)
         return self.remove_rows(rows[rows >= 0])
 
     def remove_rows(self, rows: Ints) -> int:
         if not len(rows):
             return 0
         before, keys = len(self), self.meta[rows, KEY]
-        self._version = object()
         with uninterrupted():
-            self._touch(rows)
+            self._touch(keys, rows)
             kernels.free(self.index.cells, self.state, self.records.columns[0], rows)
             self._log_removal(keys)
         return before - len(self)

@@ -12,13 +12,13 @@ from keras_kv_ckpt.errors import whole_number
 from keras_kv_ckpt.table import eviction, parallel, rules
 from keras_kv_ckpt.table.aligned import aligned_empty
 from keras_kv_ckpt.table.gradient import Distinct, Gradient
-from keras_kv_ckpt.table.kernels import records, update
+from keras_kv_ckpt.table.kernels import update
 from keras_kv_ckpt.table.kernels.layout import COUNT, FREE, KEY, UPDATED
 from keras_kv_ckpt.table.keys import as_keys, owners_of
 from keras_kv_ckpt.table.memory import for_kernels
 from keras_kv_ckpt.table.rows import MAX_DIM, Floats, Ints, Keys, Mask, Rows
 from keras_kv_ckpt.table.state import TableState
-from keras_kv_ckpt.table.store import Found, Store
+from keras_kv_ckpt.table.store import Store
 
 Result = TypeVar("Result")
 
@@ -60,7 +60,7 @@ class KvTable(TableState):
         super().__init__(np.zeros((1, dim), np.float32), mask_zero, max_rows)
         if pool is not None:
             self.pool = pool
-        self._last_batch: tuple[Distinct, Found] | None = None
+        self._last_found = np.empty(0, np.int64)
 
     def __len__(self) -> int:
         return len(self._stores["rows"])
@@ -94,7 +94,7 @@ class KvTable(TableState):
         flat, shape = self._flatten(keys)
         with self._lock:
             self.check_usable()
-            return (self._stores["rows"].find(flat).rows >= 0).reshape(shape)
+            return (self._stores["rows"].find(flat) >= 0).reshape(shape)
 
     def counts(self, keys: ArrayLike) -> Ints:
         """How often each key has occurred in training, whether or not it has a row yet."""
@@ -111,7 +111,9 @@ class KvTable(TableState):
                 f"Some of these keys belong to other workers than {self.worker}, whose share this table "
                 "is. To get any key's row, call the layer, on all workers at once."
             )
-        return self._gather(flat, np.arange(len(flat)))[0].reshape(*shape, self.dim)
+        out = aligned_empty((len(flat), self.dim))
+        self._gather(flat, None, out)
+        return out.reshape(*shape, self.dim)
 
     def upsert(self, keys: ArrayLike, values: ArrayLike) -> None:
         """Sets rows, which count as just updated. Keys that had a row keep their slots and counts.
@@ -147,30 +149,23 @@ class KvTable(TableState):
 
     def gather(self, ids: Keys) -> Floats:
         """`lookup` for a batch, as a contiguous vector of int64. Its update reuses the searching."""
-        distinct = Distinct.of(ids)
-        out, found = self._gather(distinct.keys, distinct.places)
-        self._last_batch = distinct, found
+        out = aligned_empty((len(ids), self.dim))
+        self._last_found = self._gather(ids, None, out)
         return out
 
     def gather_sums(self, ids: Keys, bags: Ints, size: int) -> Floats:
         """`size` sums of rows: that of `ids[i]` goes to sum `bags[i]`."""
         if len(bags) != len(ids) or (len(bags) and not 0 <= bags.min() <= bags.max() < size):
             raise ValueError(f"Each of the {len(ids)} ids must belong to one of the {size} lists")
-        distinct, sums = Distinct.of(ids), aligned_empty((size, self.dim))
-        rows, found = self._gather(distinct.keys, np.arange(len(distinct.keys)))
-        self._last_batch = distinct, found
+        sums = aligned_empty((size, self.dim))
         sums.fill(0)
-        records.add_to_bags(rows, distinct.places, bags, sums)
+        self._last_found = self._gather(ids, bags, sums)
         return sums
 
-    def _gather(self, keys: Keys, places: Ints) -> tuple[Floats, Found]:
-        out = aligned_empty((len(places), self.dim))
+    def _gather(self, keys: Keys, bags: Ints | None, out: Floats) -> Ints:
         with self._lock:
             self.check_usable()
-            store = self._stores["rows"]
-            found = store.find(keys, self.mask_zero)
-            store.gather(keys, found.rows, places, out)
-        return out, found
+            return self._stores["rows"].gather(keys, self.mask_zero, bags, out)
 
     def gradient(self, ids: Keys, rows: Floats, sources: Ints | None = None) -> Gradient:
         """Groups by key the gradient `rows[i]`, or `rows[sources[i]]`, of each `ids[i]`."""
@@ -178,10 +173,8 @@ class KvTable(TableState):
             raise ValueError(f"Expected a gradient of shape {(len(ids), self.dim)}. Received: {rows.shape}")
         if sources is not None and len(sources) and not 0 <= sources.min() <= sources.max() < len(rows):
             raise ValueError(f"A gradient refers to rows beyond the {len(rows)} that it has")
-        last = self._last_batch
-        gradient = Gradient.of(
-            last[0] if last and last[0].describes(ids) else Distinct.of(ids), rows, sources
-        )
+        found = self._last_found
+        gradient = Gradient.of(Distinct.of(ids, found if len(found) == len(ids) else None), rows, sources)
         if self.mask_zero and not gradient.keys.all():
             return gradient.select(gradient.keys != 0)
         return gradient
@@ -205,7 +198,7 @@ class KvTable(TableState):
     def accumulate(self, gradient: Gradient) -> None:
         """Adds to the pending gradient, which checkpoints keep."""
         with self._lock:
-            self._run(self._stores["pending"], gradient, _ADD)
+            self._run(self._stores["pending"], gradient._replace(guesses=None), _ADD)
 
     def take_pending(self) -> Gradient:
         with self._lock:
@@ -215,13 +208,11 @@ class KvTable(TableState):
         return Gradient.summed(pending.keys, pending.counts, pending.values)
 
     def _run(self, store: Store, gradient: Gradient, step: rules.Step) -> None:
-        last = self._last_batch
-        rows = store.open_rows(gradient.keys, last[1] if last and last[0].keys is gradient.keys else None)
+        rows = store.open_rows(gradient.keys, gradient.guesses)
         rule = self.clock, step.rule, step.packed(), step.order
 
         def run(start: int, stop: int) -> None:
             part, block = slice(start, stop), aligned_empty((5, max(_BLOCK_VALUES // self.dim, 1), self.dim))
-            block.fill(0)
             sums = (
                 gradient.counts[part],
                 gradient.starts[part],
@@ -235,10 +226,10 @@ class KvTable(TableState):
 
     def _admit(self, gradient: Gradient) -> Gradient:
         """Counts the keys that have no row, and leaves out those that must wait on."""
-        rows, absent, _ = self._stores["rows"].find(gradient.keys)
-        if not absent:
-            return gradient
+        rows = self._stores["rows"].find(gradient.keys)
         waiting, admitted = self._stores["waiting"], rows >= 0
+        if admitted.all():
+            return gradient
         new = np.flatnonzero(~admitted)
         places = waiting.open_rows(gradient.keys[new])
         totals = gradient.counts.copy()
@@ -246,7 +237,7 @@ class KvTable(TableState):
         waiting.meta[places, COUNT], waiting.meta[places, UPDATED] = totals[new], self.clock
         admitted[new] = totals[new] >= self.min_count
         waiting.remove_rows(places[admitted[new]])
-        return gradient._replace(counts=totals).select(admitted)
+        return gradient._replace(counts=totals, guesses=rows).select(admitted)
 
     def _owns(self, keys: Keys) -> Mask:
         return np.asarray(owners_of(keys, self.num_workers) == self.worker)

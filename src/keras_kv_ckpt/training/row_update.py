@@ -10,6 +10,7 @@ import numpy as np
 
 from keras_kv_ckpt import internals
 from keras_kv_ckpt.distribute import sharding, trimming
+from keras_kv_ckpt.table.gradient import Gradient
 from keras_kv_ckpt.table.interrupts import uninterrupted
 from keras_kv_ckpt.table.rows import Floats, Ints, Keys
 from keras_kv_ckpt.table.rules import Step
@@ -82,6 +83,15 @@ class RowUpdate:
     ) -> float:
         tables, workers = [anchor.table for anchor in anchors], anchors[0].workers
         sizes = [len(part.keys) for part in slices]
+
+        def apply(i: int, gradient: Gradient, scale: float) -> None:
+            tables[i].apply(gradient, step._replace(scale=scale, decay=step.decay * self._decays[i]))
+
+        longest = self._clipnorm or self._global_clipnorm
+        if workers.count == 1 and self._batches == 1 and not longest:  # no table waits for another
+            each_table(lambda i: apply(i, tables[i].gradient(*slices[i]), self._scale), tables, sizes)
+            return 0.0
+
         gradients = each_table(lambda i: tables[i].gradient(*slices[i]), tables, sizes)
         if workers.count > 1:
             gradients = sharding.send_to_owners(workers, gradients)
@@ -93,7 +103,7 @@ class RowUpdate:
             gradients = [table.take_pending() for table in tables]
 
         scales, total = [self._scale] * len(tables), 0.0
-        if longest := self._clipnorm or self._global_clipnorm:
+        if longest:
             shares = workers.gather(each_table(lambda i: gradients[i].squared_norm(), tables, sizes))
             squares = np.sum(shares, axis=0) * self._scale**2
             total = math.sqrt(squares.sum())
@@ -101,10 +111,7 @@ class RowUpdate:
                 squares[:] = squares.sum() + dense_squares
             scales = (self._scale * longest / np.maximum(np.sqrt(squares), longest)).tolist()
 
-        def apply(i: int) -> None:
-            tables[i].apply(gradients[i], step._replace(scale=scales[i], decay=step.decay * self._decays[i]))
-
-        each_table(apply, tables, sizes)
+        each_table(lambda i: apply(i, gradients[i], scales[i]), tables, sizes)
         if workers.count > 1:
             trimming.trim(workers, tables)
         return total

@@ -11,18 +11,22 @@ _owner_of_bucket = helper(owner_of_bucket)
 
 
 @kernel
-def find_distinct(ids: Array, seed: int, seen: Array, keys: Array, counts: Array, places: Array) -> int:
-    """Lists keys by first occurrence, so that `keys[places] == ids`. Returns how many there are.
+def find_distinct(ids: Array, seed: int, seen: Array, found: Array, parts: Array) -> int:
+    """Fills the `parts` of a `Distinct`, and returns how many keys there are.
 
-    `seen` is zeros, a power of two long. Whether an id is new cannot be predicted, so no branch asks.
+    `seen` is scratch, a power of two long. Whether an id is new cannot be predicted, so no branch asks.
     """
+    keys, counts, guesses, starts, stops = parts[0], parts[1], parts[2], parts[3], parts[4]
+    places, order = parts[5], parts[6]
     n, mask, size = len(ids), len(seen) - 1, 0
+    for i in range(len(seen)):
+        seen[i] = 0
     for i in range(n):
-        places[i], counts[i] = tag_of(ids[i], seed) & mask, 0
+        places[i] = tag_of(ids[i], seed) & mask
     for i in range(n):
         prefetch(seen, places[min(i + AHEAD, n - 1)])
         at, key = places[i], ids[i]
-        keys[size] = key  # so that an empty cell, too, leads to the key
+        keys[size], counts[size], guesses[size] = key, 0, found[i]  # so that an empty cell, too, leads here
         place = pick(seen[at] == 0, size, seen[at] - 1)
         while keys[place] != key:
             at = (at + 1) & mask
@@ -30,27 +34,14 @@ def find_distinct(ids: Array, seed: int, seen: Array, keys: Array, counts: Array
         seen[at], places[i] = place + 1, place
         counts[place] += 1
         size += place == size
-    return size
-
-
-@kernel
-def describes(keys: Array, places: Array, ids: Array) -> bool:
-    differences = 0
-    for i in range(len(ids)):
-        differences |= keys[np.uint64(places[i])] ^ ids[i]
-    return differences == 0
-
-
-@kernel
-def group(places: Array, counts: Array, starts: Array, stops: Array, order: Array) -> None:
-    """A stable counting sort of the ids by their place."""
     total = 0
-    for place in range(len(counts)):
+    for place in range(size):
         starts[place] = stops[place] = total
         total += counts[place]
-    for i in range(len(places)):
+    for i in range(n):
         order[stops[places[i]]] = i
         stops[places[i]] += 1
+    return size
 
 
 @helper

@@ -67,8 +67,8 @@ def unlink(cells: Array, state: Array, gap: int) -> None:
 
 
 @kernel
-def find(cells: Array, state: Array, meta: Array, keys: Array, mask_zero: bool, rows: Array) -> int:
-    """Fills `rows`, and returns how many are `ABSENT`. Each pass prefetches what it alone needs."""
+def find(cells: Array, state: Array, meta: Array, keys: Array, mask_zero: bool, rows: Array) -> None:
+    """Fills `rows` with the row of each key. Each pass prefetches what it alone needs."""
     n, seed = len(keys), state[SEED]
     for i in range(n):
         rows[i] = tag_of(keys[i], seed)
@@ -76,7 +76,6 @@ def find(cells: Array, state: Array, meta: Array, keys: Array, mask_zero: bool, 
         if i + AHEAD < n:
             prefetch(cells, home_of(rows[i + AHEAD], state))
         rows[i] = (cells[next_candidate(cells, home_of(rows[i], state), rows[i])] & LOW_HALF) - 1
-    absent = 0
     for i in range(n):
         if i + AHEAD < n:
             prefetch(meta, max(rows[i + AHEAD], 0))
@@ -84,8 +83,6 @@ def find(cells: Array, state: Array, meta: Array, keys: Array, mask_zero: bool, 
             rows[i] = MASKED
         elif rows[i] != ABSENT and meta[rows[i], KEY] != keys[i]:  # another key with the same tag
             rows[i] = (cells[probe(cells, state, meta, keys[i], tag_of(keys[i], seed))] & LOW_HALF) - 1
-        absent += rows[i] == ABSENT
-    return absent
 
 
 @kernel

@@ -4,7 +4,7 @@ import numpy as np
 
 from keras_kv_ckpt.table import initial
 from keras_kv_ckpt.table.kernels.compiling import Array, helper, kernel
-from keras_kv_ckpt.table.kernels.index import LOW_HALF, home_of, mix, probe, tag_of, unlink
+from keras_kv_ckpt.table.kernels.index import LOW_HALF, find, home_of, mix, probe, tag_of, unlink
 from keras_kv_ckpt.table.kernels.intrinsics import AHEAD, add_row, copy_row, prefetch
 from keras_kv_ckpt.table.kernels.layout import (
     ABSENT,
@@ -59,18 +59,28 @@ def touch_row(state: Array, columns: Columns, undo: Columns, row: int) -> None:
 
 
 @kernel
-def touch(state: Array, columns: Columns, undo: Columns, rows: Array) -> None:
-    n = len(rows)
+def touch(state: Array, columns: Columns, undo: Columns, keys: Array, rows: Array) -> int:
+    """Touches each row that holds its key. Makes the others `ABSENT`, and returns how many they are."""
+    n, meta, absent = len(rows), columns[0], 0
     for i in range(n):
-        prefetch(columns[0], rows[min(i + AHEAD, n - 1)])
-        touch_row(state, columns, undo, rows[i])
+        prefetch(meta, max(rows[min(i + AHEAD, n - 1)], 0))
+        row = rows[i]
+        if 0 <= row < state[HIGH] and meta[row, KEY] == keys[i] and meta[row, COUNT] != FREE:
+            touch_row(state, columns, undo, row)
+        else:
+            rows[i] = ABSENT
+            absent += 1
+    return absent
 
 
 @kernel
 def insert(
     cells: Array, state: Array, columns: Columns, undo: Columns, keys: Array, rows: Array, fresh: Array
 ) -> int:
-    """Gives each `ABSENT` key a record. Lists them in `fresh`, to `initialize`, and returns how many."""
+    """Touches the record of each `ABSENT` key, which may be a new one.
+
+    Lists those in `fresh`, to `initialize`, and returns how many they are.
+    """
     size = 0
     meta = columns[0]
     for i in range(len(keys)):
@@ -80,7 +90,9 @@ def insert(
             continue
         tag = tag_of(keys[i], state[SEED])
         at = probe(cells, state, meta, keys[i], tag)
-        if cells[at] == 0:
+        row = (cells[at] & LOW_HALF) - 1
+        is_new = row == ABSENT
+        if is_new:
             row = state[NEXT_FREE]
             if row == ABSENT:
                 row = state[HIGH]
@@ -88,13 +100,14 @@ def insert(
                 meta[row, STAMP] = 0  # a page that is read first would be handed out twice
             else:
                 state[NEXT_FREE] = meta[row, KEY]
+        touch_row(state, columns, undo, row)
+        if is_new:
             state[SIZE] += 1
             cells[at] = tag << 32 | row + 1
-            touch_row(state, columns, undo, row)
             meta[row, KEY], meta[row, COUNT] = keys[i], 0
             fresh[size] = row
             size += 1
-        rows[i] = (cells[at] & LOW_HALF) - 1
+        rows[i] = row
     return size
 
 
@@ -141,25 +154,31 @@ def write_meta(meta: Array, keys: Array, counts: Array, ages: Array, clock: int,
 
 @kernel
 def gather(
-    values: Array, keys: Array, rows: Array, pool: Array, factors: Array, places: Array, out: Array
+    cells: Array,
+    state: Array,
+    columns: Columns,
+    pool: Array,
+    factors: Array,
+    keys: Array,
+    mask_zero: bool,
+    rows: Array,
+    out: Array,
 ) -> None:
-    """Copies the row of `keys[places[i]]`, which is `rows[places[i]]`, to `out[i]`."""
-    n = len(places)
+    """Fills `rows` as `find` does, and copies each key's values to `out`."""
+    n, values = len(keys), columns[1]
+    find(cells, state, columns[0], keys, mask_zero, rows)
     for i in range(n):
-        prefetch(values, max(rows[places[min(i + AHEAD, n - 1)]], 0))
-        row = rows[places[i]]
-        if row >= 0:
-            copy_row(out, i, values, row)
-        elif row == ABSENT:
-            write_initial_row(out, i, keys[places[i]], pool, factors)
+        prefetch(values, max(rows[min(i + AHEAD, n - 1)], 0))
+        if rows[i] >= 0:
+            copy_row(out, i, values, rows[i])
+        elif rows[i] == ABSENT:
+            write_initial_row(out, i, keys[i], pool, factors)
         else:
             for j in range(out.shape[1]):
                 out[i, j] = 0
 
 
 @kernel
-def add_to_bags(rows: Array, places: Array, bags: Array, sums: Array) -> None:
-    n = len(places)
-    for i in range(n):
-        prefetch(rows, places[min(i + AHEAD, n - 1)])
-        add_row(sums, bags[i], rows, places[i])
+def add_to_bags(rows: Array, bags: Array, sums: Array) -> None:
+    for i in range(len(bags)):
+        add_row(sums, bags[i], rows, i)

@@ -99,6 +99,8 @@ def apply_rule(
     g, w = flat[3], flat[4]
     first, second, third = block[order[0]], block[order[1]], block[order[2]]
     block_gradients, block_values = block[3], block[4]
+    for i in range(len(g)):
+        flat[0, i] = flat[1, i] = flat[2, i] = 0  # a rule may compute with a slot that it does not keep
     n, step = len(rows), block.shape[1]
     for start in range(0, n, step):
         size = min(step, n - start)

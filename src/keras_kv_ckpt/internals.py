@@ -10,10 +10,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 from keras.src.backend.common import global_state, symbolic_scope
+from keras.src.models import Functional
 from keras.src.saving import saving_lib
 from keras.src.utils import io_utils, naming
 from tensorflow.python.data.util import structure
-from tensorflow.python.eager import record
+from tensorflow.python.eager import context, record
 from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
 
 from keras_kv_ckpt.table.interrupts import uninterrupted
@@ -332,3 +333,18 @@ def flat_call(function: Any, argument: Any, tensors: list[tf.Tensor]) -> Callabl
     if list(map(id, inputs)) != list(map(id, tensors)):
         return None
     return lambda tensors: graph._call_flat(tensors, graph.captured_inputs)
+
+
+INPUT_CONVERSION = Functional, "_convert_inputs_to_tensors"
+"""The method that casts a model's flat inputs to the types that its `keras.Input`s declare."""
+
+
+def calls_from_last_to_first(model: keras.Model) -> Iterator[tuple[Any, list[Any], list[Any]]]:
+    """Each operation in a functional model, with the symbolic tensors that it takes and gives."""
+    for depth in sorted(model._nodes_by_depth):
+        for node in model._nodes_by_depth[depth]:
+            yield node.operation, node.input_tensors, node.output_tensors
+
+
+def has_global_seed() -> bool:
+    return context.global_seed() is not None

@@ -140,6 +140,15 @@ def crowd_one_worker(strategy):
     return model.layers[0].table.keys().tolist()
 
 
+def counts_after_unseeded_shuffle(strategy):
+    with strategy.scope():
+        model = keras.Sequential([keras.Input((), dtype="int64"), layer := kv.KvEmbedding(1)])
+        model.compile("sgd", "mse")
+    data = tf.data.Dataset.from_tensor_slices((np.arange(60), np.ones(60))).shuffle(60).batch(BATCH)
+    model.fit(data, epochs=2, shuffle=False, verbose=0)
+    return layer.table.counts(np.arange(60))
+
+
 def rough_edges(strategy, folder, late):
     """Returns facts to check, after everything that could hang."""
     facts = {}
@@ -160,6 +169,7 @@ def rough_edges(strategy, folder, late):
     for size in (33, 43):  # the last batch leaves a worker without ids, or is uneven
         callbacks = [keras.callbacks.LambdaCallback(on_train_batch_begin=sleep)] if size == 33 else []
         model.fit(np.arange(size), np.ones((size, 2)), batch_size=16, callbacks=callbacks, verbose=0)
+    facts["shuffled"] = counts_after_unseeded_shuffle(strategy)
     facts["plain"] = plain_model(strategy)
     facts["crowded"] = crowd_one_worker(strategy)
     facts["counts"] = layers[0].table.counts(np.arange(-1, 43))

@@ -1,9 +1,11 @@
 """The strategy that shards tables, and the check that refuses all others."""
 
+import secrets
 from typing import Any
 
 import tensorflow as tf
 
+from keras_kv_ckpt import internals
 from keras_kv_ckpt.distribute.workers import ALONE, Workers
 
 
@@ -32,6 +34,10 @@ class MultiWorkerStrategy(tf.distribute.MultiWorkerMirroredStrategy):
             resolver = self.cluster_resolver
             after_chief = resolver.task_type != "chief" and "chief" in resolver.cluster_spec().jobs
             self.workers = Workers(resolver.task_id + after_chief, self.num_replicas_in_sync)
+            # Each worker takes its part of every batch, so an unseeded `Dataset.shuffle` must agree.
+            seed = self.workers.gather(secrets.randbits(31))[0]
+            if not internals.has_global_seed():
+                tf.random.set_seed(seed)
 
     def reduce(self, reduce_op: Any, value: Any, axis: int | None) -> Any:
         """Also takes `axis=0` for a scalar, which is how Keras's `fit` averages its logs."""

@@ -140,6 +140,41 @@ def test_float_ids_pass_only_while_they_are_exact():
             layer(tf.constant([1.0], dtype))
 
 
+@pytest.mark.parametrize(
+    ("declared", "good", "bad"),
+    [
+        ("int64", np.array([1.0, 2**24 - 1]), np.array([1.0, 2**24 + 1])),
+        ("int64", np.array([1.0, 2**24 - 1], "float32"), np.array([1.5, 2], "float32")),
+        ("int64", np.array([1.0, 2**24 - 1]), np.array([1, np.nan])),
+        ("int32", np.array([1, 2**24 - 1]), np.array([1, 2**32 + 1])),
+        ("int32", np.array([1, 2**24 - 1], "uint32"), np.array([1, 2**31], "uint32")),
+    ],
+)
+def test_ids_that_their_input_would_change_raise(declared, good, bad):
+    ids, age = keras.Input((), dtype=declared, name="user"), keras.Input((), dtype="int32")
+    layer = kv.KvEmbedding(1)
+    rows = layer(keras.layers.Reshape((1,))(ids))
+    model = keras.Model([age, ids], rows[:, 0, 0] + keras.ops.cast(age, "float32"))
+    model.compile("sgd", "mse")
+    ages = np.array([0.5, 1.5])  # no ids, so Keras may round them
+    with pytest.raises(ValueError, match=f"'user' takes {declared} ids"):
+        model.fit([ages, bad], np.ones(2), verbose=0)
+    assert not len(layer.table)
+    model.fit([ages, good], np.ones(2), verbose=0)
+    assert sorted(layer.table.keys()) == [1, 2**24 - 1]
+
+
+@pytest.mark.parametrize("form", ["dense", "ragged", "sparse"])
+def test_a_call_checks_the_cast_of_any_kind_of_ids(form):
+    ids = keras.Input((None,), dtype="int32", ragged=form == "ragged", sparse=form == "sparse")
+    layer = kv.KvEmbedding(2, combiner="sum")
+    model = keras.Sequential([ids, layer])
+    make = {"dense": np.array, "ragged": tf.RaggedTensor.from_tensor, "sparse": tf.sparse.from_dense}[form]
+    np.testing.assert_array_equal(model(make(np.array([[7]]))), layer.table.lookup([7]))
+    with pytest.raises(ValueError, match="do not fit"):
+        model(make(np.array([[2**32 + 7]])))
+
+
 @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
 def test_mixed_precision(policy):
     keras.config.set_dtype_policy(policy)

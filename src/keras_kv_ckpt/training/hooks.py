@@ -10,7 +10,7 @@ import tensorflow as tf
 from keras_kv_ckpt import internals
 from keras_kv_ckpt.distribute.strategy import MultiWorkerStrategy
 from keras_kv_ckpt.distribute.workers import lost_worker
-from keras_kv_ckpt.training import archives, calls, dispatch, host, optimizer_hook, stock_saving
+from keras_kv_ckpt.training import archives, calls, dispatch, host, input_casts, optimizer_hook, stock_saving
 from keras_kv_ckpt.training.checkpointing import fit_hook
 from keras_kv_ckpt.training.variable import KvVariable
 
@@ -20,6 +20,7 @@ def install() -> None:
     _wrap(keras.Optimizer, "apply", optimizer_hook.apply)
     _wrap(keras.optimizers.LossScaleOptimizer, "apply", optimizer_hook.apply_with_loss_scale)
     _wrap(keras.Model, "__call__", calls.record)
+    _wrap(*internals.INPUT_CONVERSION, input_casts.convert)
     _wrap(keras.Layer, "set_weights", _set_weights)
     _wrap(keras.Model, "get_state_tree", _refuse_state_tree)
     _wrap(keras.Model, "set_state_tree", _refuse_state_tree)

@@ -1,5 +1,6 @@
 """From the ids that a layer is given, of any type and structure, to int64 keys."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -27,25 +28,32 @@ def to_keys(ids: tf.Tensor, mask_zero: bool, layer_name: str) -> tf.Tensor:
 
 def _from_floats(ids: tf.Tensor, layer_name: str) -> tf.Tensor:
     """Checks at run time, because Keras builds models on float placeholders whatever their inputs."""
-    limit = _EXACT_BELOW[ids.dtype]
     message = (
         f"The layer {layer_name!r} was given {ids.dtype.name} ids that are not whole or may have lost "
         'digits. Pass integers, and declare them with `keras.Input(..., dtype="int64")`.'
     )
-    wide = tf.stop_gradient(tf.cast(ids, tf.float64))
-    exact = tf.reduce_all((tf.abs(wide) < limit) & (tf.round(wide) == wide))
+    return tf.cast(tf.stop_gradient(ids), tf.int64) + zero_if_all([are_exact(ids)], [message])
 
-    def check(exact: Any) -> list[Any]:
-        if not exact:
-            raise ValueError(message)
+
+def are_exact(ids: tf.Tensor) -> tf.Tensor:
+    """Whether all these floats are whole, and too small to be another integer, rounded."""
+    wide = tf.stop_gradient(tf.cast(ids, tf.float64))
+    return tf.reduce_all((tf.abs(wide) < _EXACT_BELOW[ids.dtype]) & (tf.round(wide) == wide))
+
+
+def zero_if_all(checks: Sequence[tf.Tensor], messages: Sequence[str]) -> tf.Tensor:
+    """Raises the message of a check that fails. Add the result to whatever must wait for that."""
+
+    def verify(passed: Any) -> list[Any]:
+        if not passed.all():
+            raise ValueError(messages[passed.argmin()])
         return [np.int64(0)]
 
     if serving.lookup() is None:
-        return tf.cast(wide, tf.int64) + tf.ensure_shape(
-            host.call(check, [exact], [tf.int64], stateful=False)[0], []
-        )
-    with tf.control_dependencies([tf.debugging.Assert(exact, [message])]):
-        return tf.cast(wide, tf.int64)
+        return tf.ensure_shape(host.call(verify, [tf.stack(checks)], [tf.int64], stateful=False)[0], [])
+    pairs = zip(checks, messages, strict=True)
+    with tf.control_dependencies([tf.debugging.Assert(check, [message]) for check, message in pairs]):
+        return tf.identity(tf.zeros((), tf.int64))
 
 
 def is_present(ids: Any) -> Any:

@@ -42,6 +42,9 @@ class Index:
                 self._move(*kernels.widen_to_gaps(self.cells, 0, 0))  # cells that had wrapped around
         self._advance(_MOVES_PER_INSERT * incoming)
 
+    def clear(self) -> None:
+        self.cells[:] = self._state[CURSOR] = 0
+
     def _resize(self, bits: int) -> None:
         self.cells = self._memory.array[:0].copy()  # drop the view, so that the memory can move
         try:

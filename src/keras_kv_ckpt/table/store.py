@@ -205,6 +205,13 @@ class Store:
             self._log_removal(keys)
         return before - len(self)
 
+    def clear(self) -> None:
+        """Forgets all records and their history, but keeps the memory. No snapshot may be open."""
+        self.index.clear()
+        self.state[[SIZE, HIGH, NEXT_FREE]] = 0, 0, ABSENT
+        self.removals.clear()
+        self._removals_size, self.oldest_mark = 0, int(self.state[EPOCH])
+
     def _log_removal(self, keys: Keys) -> None:
         epoch = int(self.state[EPOCH])
         if epoch > self.oldest_mark:

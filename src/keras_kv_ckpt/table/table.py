@@ -202,8 +202,12 @@ class KvTable(TableState):
 
     def take_pending(self) -> Gradient:
         with self._lock:
-            store, self._stores["pending"] = self._stores["pending"], self._new_store("pending")
+            store = self._stores["pending"]
             pending = store.read(store.live_rows(), self.clock)
+            if self._snapshot is None:
+                store.clear()
+            else:
+                self._stores["pending"] = self._new_store("pending")
         assert pending.counts is not None
         return Gradient.summed(pending.keys, pending.counts, pending.values)
 

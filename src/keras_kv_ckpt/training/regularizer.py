@@ -8,6 +8,9 @@ import tensorflow as tf
 
 from keras_kv_ckpt import internals
 from keras_kv_ckpt.distribute import replicas
+from keras_kv_ckpt.table.gradient import Distinct
+from keras_kv_ckpt.table.rows import Ints, Keys
+from keras_kv_ckpt.training import host
 
 _SUMS_OVER_ROWS = (keras.regularizers.L1, keras.regularizers.L2, keras.regularizers.L1L2)
 
@@ -55,8 +58,8 @@ class BatchRegularizer(threading.local):
         if not lookups:
             return tf.zeros(())
         keys, rows = (tf.concat(parts, 0) for parts in zip(*lookups, strict=True))
-        distinct, places = tf.unique(keys)
-        firsts = tf.math.unsorted_segment_min(tf.range(tf.size(keys)), places, tf.size(distinct))
+        firsts = tf.ensure_shape(host.call(_first_positions, [keys], [tf.int64], stateful=False)[0], [None])
+        distinct = tf.gather(keys, firsts)
         counted = tf.not_equal(distinct, 0) if self._mask_zero else tf.ones_like(distinct, tf.bool)
         if replicas.count() > 1:
             if type(self._regularizer) not in _SUMS_OVER_ROWS:
@@ -67,6 +70,12 @@ class BatchRegularizer(threading.local):
             counted &= replicas.first_holders(distinct)
         # Keras averages this loss over the replicas.
         return self._regularizer(tf.gather(rows, tf.boolean_mask(firsts, counted))) * replicas.count()
+
+
+def _first_positions(keys: Keys) -> list[Ints]:
+    """Several times as fast as `tf.unique`."""
+    distinct = Distinct.of(keys)
+    return [distinct.order[distinct.starts]]
 
 
 def _current_graph() -> tf.Graph | None:

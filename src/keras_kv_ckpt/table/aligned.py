@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 PAGE = 4096
-_HUGE_PAGE = 2 << 20
+HUGE_PAGE = 2 << 20
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike = np.float32, alignment: int = 64) -> NDArray[Any]:
@@ -21,11 +21,20 @@ def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike = np.float32, alignme
 
 def disk_buffer(size: int) -> NDArray[np.uint8]:
     """Bytes that start on a page. Many are in huge pages, which a disk takes in fewer pieces, and faster."""
-    if sys.platform == "linux" and size >= _HUGE_PAGE:
-        mapping = mmap.mmap(-1, size + -size % _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        with contextlib.suppress(OSError):  # a kernel without huge pages
-            mapping.madvise(mmap.MADV_HUGEPAGE)
+    if sys.platform == "linux" and size >= HUGE_PAGE:
+        mapping = private_mapping(size + -size % HUGE_PAGE)
+        advise_huge_pages(mapping)
         data = np.frombuffer(mapping, np.uint8, size)
         data[::PAGE] = 0  # a first touch is slow, and later on, training may have to wait for it
         return data
     return aligned_empty((size,), np.uint8, PAGE)
+
+
+def private_mapping(size: int) -> mmap.mmap:
+    """Zeros that a forked child does not share. For Linux only, as is `advise_huge_pages`."""
+    return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+
+
+def advise_huge_pages(mapping: mmap.mmap) -> None:
+    with contextlib.suppress(OSError):  # a kernel without them
+        mapping.madvise(mmap.MADV_HUGEPAGE)

@@ -1,6 +1,5 @@
 """Arrays that grow without copying, where the system allows."""
 
-import contextlib
 import functools
 import math
 import mmap
@@ -12,11 +11,10 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from keras_kv_ckpt.table import parallel
-from keras_kv_ckpt.table.aligned import aligned_empty
+from keras_kv_ckpt.table.aligned import HUGE_PAGE, advise_huge_pages, aligned_empty, private_mapping
 from keras_kv_ckpt.table.kernels.pages import touch_pages
 
 _MAP_FROM = 1 << 18
-_HUGE_PAGE = 2 << 20
 _PATIENCE = 1.0  # seconds to wait for `touch_ahead`, which never ends in a forked child
 
 
@@ -63,7 +61,7 @@ class GrowingArray:
         if self._mapping is None:
             return
         stride = self.array.strides[0]
-        piece = min(max(start * stride // 16, _MAP_FROM // 2), _HUGE_PAGE)
+        piece = min(max(start * stride // 4, _MAP_FROM), HUGE_PAGE)
         for first in range(max(start * stride, self._touched), stop * stride, piece):
             self._touched = min(first + piece, len(self._mapping))
             parallel.in_background(functools.partial(self._touch_bytes, first, self._touched))
@@ -74,17 +72,16 @@ class GrowingArray:
             touch_pages(np.frombuffer(self._mapping, np.uint8)[first:last], mmap.PAGESIZE)
 
     def _map(self, shape: tuple[int, ...], size: int) -> None:
-        dtype, huge = self.array.dtype, size >= 2 * _HUGE_PAGE
+        dtype, huge = self.array.dtype, size >= 2 * HUGE_PAGE
         if huge:
-            size += -size % _HUGE_PAGE
+            size += -size % HUGE_PAGE
         if not self._remap(size):
-            mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+            mapping = private_mapping(size)
             mapping.write(self.array.reshape(-1).data)
             self._mapping, self._in_place = mapping, threading.Lock()
         assert self._mapping is not None
         if huge:
-            with contextlib.suppress(OSError):  # a kernel without huge pages
-                self._mapping.madvise(mmap.MADV_HUGEPAGE)
+            advise_huge_pages(self._mapping)
         self.array = _view(self._mapping, shape, dtype)
 
     def _remap(self, size: int) -> bool:

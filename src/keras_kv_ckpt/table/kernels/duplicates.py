@@ -1,6 +1,5 @@
 """Grouping a batch: by key, to sum gradients, and by owner."""
 
-
 from keras_kv_ckpt.table.kernels.compiling import Array, helper, kernel
 from keras_kv_ckpt.table.kernels.index import bucket_of, tag_of
 from keras_kv_ckpt.table.kernels.intrinsics import AHEAD, add_row, copy_row, pick, prefetch

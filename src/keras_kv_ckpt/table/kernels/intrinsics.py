@@ -53,7 +53,9 @@ def _prefetch(typing: Any, array: Any, row: Any) -> Any:
 
         if array.dtype == types.float32:
             _for_each_line(builder, width, fetch)
-            with builder.if_then(builder.icmp_signed("!=", builder.and_(width, _INT64(_LANES - 1)), _INT64(0))):
+            with builder.if_then(
+                builder.icmp_signed("!=", builder.and_(width, _INT64(_LANES - 1)), _INT64(0))
+            ):
                 fetch(builder.sub(width, _INT64(1)))  # such a row may reach into one more line
         else:
             fetch(_INT64(0))

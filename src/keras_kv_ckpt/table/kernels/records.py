@@ -126,6 +126,7 @@ def free(cells: Array, state: Array, meta: Array, rows: Array) -> None:
     """Removes touched records. A row may repeat."""
     n, seed = len(rows), state[SEED]
     for i in range(n):
+        prefetch(meta, rows[min(i + 2 * AHEAD, n - 1)])
         if i + AHEAD < n:
             prefetch(cells, home_of(tag_of(meta[rows[i + AHEAD], KEY], seed), state))
         row = rows[i]

@@ -10,6 +10,7 @@ import argparse
 import statistics
 import sys
 import tempfile
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -17,27 +18,30 @@ import numpy as np
 from benchmarks import peers, report
 from benchmarks.fit.cases import CASES, CONTENDERS, OPTIMIZERS, TFRA_VARIANTS, zipf_ids
 
+REPEATS = 3  # in each round, after one to warm up
 TITLES = CONTENDERS | TFRA_VARIANTS
 Timings = dict[str, dict[str, list[float]]]  # milliseconds per step in each repeat, by contender and task
 
 
-def measure(name: str, contenders: list[str], optimizers: list[str], repeats: int) -> Timings:
+def measure(name: str, contenders: list[str], optimizers: list[str], rounds: int) -> Timings:
     case = CASES[name]
-    batches = case.steps * (1 + repeats)
+    batches = case.steps * (1 + REPEATS)
     ids = zipf_ids((case.tables, batches, case.batch, case.ids_per_example))
     labels = np.random.default_rng(1).random((batches, case.batch, 1), np.float32)
-    timings = {}
+    timings: Timings = {contender: defaultdict(list) for contender in contenders}
     with tempfile.TemporaryDirectory() as folder:
         np.savez(data := Path(folder, "data.npz"), ids=ids, labels=labels)
-        for contender in contenders:
+        for contender in contenders * rounds:  # in turns, because a shared machine's speed drifts
             print(f"{case.title}: {TITLES[contender]}", file=sys.stderr)
             one_thread = contender == "tfra-one-insert-thread"
-            timings[contender] = peers.run(
+            measured = peers.run(
                 "benchmarks.fit.contender",
                 *(contender, name, data, *optimizers),
                 tfra=contender.startswith("tfra"),
                 env={"TFRA_NUM_WORKER_THREADS_FOR_LOOKUP_TABLE_INSERT": "1"} if one_thread else None,
             )
+            for task, times in measured.items():
+                timings[contender][task] += times
     return timings
 
 
@@ -75,10 +79,10 @@ def main() -> None:
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--optimizers", nargs="+", choices=OPTIMIZERS, default=list(OPTIMIZERS))
     parser.add_argument("--contenders", nargs="+", choices=TITLES, default=list(CONTENDERS))
-    parser.add_argument("--repeats", type=int, choices=range(1, 21), default=3, metavar="1..20")
+    parser.add_argument("--rounds", type=int, choices=range(1, 21), default=3, metavar="1..20")
     parser.add_argument("--output", type=Path, default=report.RESULTS, help="the folder for the results")
     args = parser.parse_args()
-    results = {name: measure(name, args.contenders, args.optimizers, args.repeats) for name in args.cases}
+    results = {name: measure(name, args.contenders, args.optimizers, args.rounds) for name in args.cases}
     tables = "\n\n".join(case_table(name, timings) for name, timings in results.items())
     report.publish("training", results, tables, args.output)
 

@@ -73,4 +73,5 @@ def methods() -> Iterator[Result]:
         ("evict", table.evict, "copying the rows", copy),
     ]:
         yield Result(f"`{name}`, 2 M keys", milliseconds(action), beside, limit)
+    table.remove(keys[:1])  # loads the kernel
     yield Result("`remove`, 1 M keys", milliseconds(lambda: table.remove(keys), 1), "`matrix[i] = rows`", put)

@@ -5,8 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_kv_ckpt import internals
 from keras_kv_ckpt.distribute.workers import ALONE, Workers
+from keras_kv_ckpt.internals.graphs import has_global_seed
 
 
 class MultiWorkerStrategy(tf.distribute.MultiWorkerMirroredStrategy):
@@ -36,7 +36,7 @@ class MultiWorkerStrategy(tf.distribute.MultiWorkerMirroredStrategy):
             self.workers = Workers(resolver.task_id + after_chief, self.num_replicas_in_sync)
             # Each worker takes its part of every batch, so an unseeded `Dataset.shuffle` must agree.
             seed = self.workers.gather(secrets.randbits(31))[0]
-            if not internals.has_global_seed():
+            if not has_global_seed():
                 tf.random.set_seed(seed)
 
     def reduce(self, reduce_op: Any, value: Any, axis: int | None) -> Any:

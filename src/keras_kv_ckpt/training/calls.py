@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_kv_ckpt import internals
+from keras_kv_ckpt.internals.layers import is_inferring_shapes
 from keras_kv_ckpt.training import serving
 from keras_kv_ckpt.training.variable import KvVariable
 
@@ -43,7 +43,7 @@ def record(stock: Callable[..., Any], model: keras.Model, *args: Any, **kwargs: 
         outputs = stock(model, *args, **kwargs)
     finally:
         _running.models.pop()
-    if serving.lookup() is None and not internals.is_inferring_shapes():
+    if serving.lookup() is None and not is_inferring_shapes():
         _note(model, args, any(value is not None for name, value in kwargs.items() if name != "training"))
     return outputs
 

@@ -11,7 +11,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_kv_ckpt import internals
+from keras_kv_ckpt.internals.fitting import traced_part
+from keras_kv_ckpt.internals.graphs import as_element, flat_call, next_tensors
 
 Step = Callable[[Any], Any]
 
@@ -25,7 +26,7 @@ def looping_in_python(step: Step) -> Step:
 
 def direct_on_iterator(step: Step) -> Step:
     """A faster `train_function` or `test_function`, for one step per execution."""
-    function = internals.traced_part(step)
+    function = traced_part(step)
     if function is None:
         return step
     replay = _Replay(function, lambda batch: step(iter([batch])))
@@ -33,8 +34,8 @@ def direct_on_iterator(step: Step) -> Step:
     def direct_step(batches: Iterator[Any]) -> Any:
         if not isinstance(batches, tf.data.Iterator) or not _runs_graphs():
             return step(batches)
-        tensors = internals.next_tensors(batches)
-        return replay(batches.element_spec, tensors, lambda: internals.as_element(batches, tensors))
+        tensors = next_tensors(batches)
+        return replay(batches.element_spec, tensors, lambda: as_element(batches, tensors))
 
     return direct_step
 
@@ -74,5 +75,5 @@ class _Replay:
         self._latest = signature
         # A variant is a ragged, sparse or optional tensor, whose own shape says nothing.
         if self._repeats == _REPEATS and all(tensor.dtype != tf.variant for tensor in tensors):
-            self._usual, self._graph = signature, internals.flat_call(self._function, batch(), tensors)
+            self._usual, self._graph = signature, flat_call(self._function, batch(), tensors)
         return self._stock(batch())

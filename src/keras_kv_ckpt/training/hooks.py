@@ -7,9 +7,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_kv_ckpt import internals
 from keras_kv_ckpt.distribute.strategy import MultiWorkerStrategy
 from keras_kv_ckpt.distribute.workers import lost_worker
+from keras_kv_ckpt.internals.fitting import build_from_one_replica
+from keras_kv_ckpt.internals.layers import INPUT_CONVERSION
+from keras_kv_ckpt.internals.saving import open_archived_weights_with
 from keras_kv_ckpt.training import archives, calls, dispatch, host, input_casts, optimizer_hook, stock_saving
 from keras_kv_ckpt.training.checkpointing import fit_hook
 from keras_kv_ckpt.training.variable import KvVariable
@@ -20,7 +22,7 @@ def install() -> None:
     _wrap(keras.Optimizer, "apply", optimizer_hook.apply)
     _wrap(keras.optimizers.LossScaleOptimizer, "apply", optimizer_hook.apply_with_loss_scale)
     _wrap(keras.Model, "__call__", calls.record)
-    _wrap(*internals.INPUT_CONVERSION, input_casts.convert)
+    _wrap(*INPUT_CONVERSION, input_casts.convert)
     _wrap(keras.Layer, "set_weights", _set_weights)
     _wrap(keras.Model, "get_state_tree", _refuse_state_tree)
     _wrap(keras.Model, "set_state_tree", _refuse_state_tree)
@@ -29,8 +31,8 @@ def install() -> None:
         _wrap(keras.Model, name, _with_original_errors)
     for name in ("train_function", "test_function", "predict_function"):
         _wrap(keras.Model, f"make_{name}", functools.partial(_make_function, name))
-    internals.build_from_one_replica(_is_distributed)
-    internals.open_archived_weights_with(archives.open_member, _has_tables)
+    build_from_one_replica(_is_distributed)
+    open_archived_weights_with(archives.open_member, _has_tables)
 
 
 def _wrap(owner: type, name: str, hook: Callable[..., Any]) -> None:

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_kv_ckpt import internals
+from keras_kv_ckpt.internals.layers import calls_from_last_to_first
 from keras_kv_ckpt.training import ids
 from keras_kv_ckpt.training.variable import KvVariable
 
@@ -46,7 +46,7 @@ def _may_change(value: Any, declared: keras.KerasTensor) -> bool:
 def _sources_of_ids(model: keras.Model) -> set[int]:
     """The `id` of each symbolic tensor that reaches a table through integers alone."""
     sources: set[int] = set()
-    for operation, inputs, outputs in internals.calls_from_last_to_first(model):
+    for operation, inputs, outputs in calls_from_last_to_first(model):
         has_table = isinstance(operation, keras.Layer) and KvVariable.all_in(operation)
         if has_table or any(id(output) in sources for output in outputs):
             sources |= {id(tensor) for tensor in inputs if keras.backend.is_int_dtype(tensor.dtype)}

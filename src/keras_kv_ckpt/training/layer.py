@@ -6,9 +6,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_kv_ckpt import internals
 from keras_kv_ckpt.distribute.strategy import workers_of
 from keras_kv_ckpt.errors import whole_number
+from keras_kv_ckpt.internals.layers import WatchedLayer, making_real_variables
+from keras_kv_ckpt.internals.saving import serialize_shared
 from keras_kv_ckpt.table import memory, parallel
 from keras_kv_ckpt.table.initial import pool_rows
 from keras_kv_ckpt.table.rows import MAX_DIM, Floats
@@ -22,7 +23,7 @@ hooks.install()
 
 
 @keras.saving.register_keras_serializable("keras_kv_ckpt")
-class KvEmbedding(internals.WatchedLayer):
+class KvEmbedding(WatchedLayer):
     """Turns ids into trainable vectors, like `Embedding`, but with no vocabulary.
 
     ```python
@@ -93,7 +94,7 @@ class KvEmbedding(internals.WatchedLayer):
         self.embeddings_initializer = keras.initializers.get(embeddings_initializer)
         self.embeddings_regularizer = keras.regularizers.get(embeddings_regularizer)
         self.mask_zero, self.combiner = mask_zero, combiner
-        with internals.making_real_variables():
+        with making_real_variables():
             self.optimizer = keras.optimizers.get(optimizer)
         if self.optimizer is not None:
             row_rules.rule_of(self.optimizer)
@@ -223,7 +224,7 @@ class KvEmbedding(internals.WatchedLayer):
             "embeddings_regularizer": keras.regularizers.serialize(self.embeddings_regularizer),
             "mask_zero": self.mask_zero,
             "combiner": self.combiner,
-            "optimizer": self.optimizer and internals.serialize_shared(self.optimizer),
+            "optimizer": self.optimizer and serialize_shared(self.optimizer),
             "min_count": self.table.min_count,
             "ttl_steps": self.table.ttl_steps,
             "min_norm": self.table.min_norm,

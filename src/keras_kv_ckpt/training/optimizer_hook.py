@@ -9,8 +9,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_kv_ckpt import internals
 from keras_kv_ckpt.distribute import replicas
+from keras_kv_ckpt.internals.optimizers import accumulated_gradient, batches_applied, variables_to_train
 from keras_kv_ckpt.training import host, row_rules
 from keras_kv_ckpt.training.row_update import RowUpdate, Slices
 from keras_kv_ckpt.training.variable import KvVariable
@@ -26,7 +26,7 @@ def apply(
     stock: Apply, optimizer: keras.Optimizer, grads: Sequence[Any], trainable_variables: Any = None
 ) -> None:
     """Stands in for `Optimizer.apply`."""
-    variables = internals.variables_to_train(optimizer, trainable_variables)
+    variables = variables_to_train(optimizer, trainable_variables)
     if len(grads) != len(variables) or not any(KvVariable.of(variable) is not None for variable in variables):
         return stock(optimizer, grads, None if trainable_variables is None else variables)
 
@@ -91,9 +91,7 @@ def _squared_norm(optimizer: keras.Optimizer, dense: Any) -> tf.Tensor | float:
             if optimizer.loss_scale_factor:
                 grad = keras.ops.divide(grad, optimizer.loss_scale_factor)
             if batches := optimizer.gradient_accumulation_steps:
-                grad = (
-                    tf.convert_to_tensor(grad) + internals.accumulated_gradient(optimizer, variable)
-                ) / batches
+                grad = (tf.convert_to_tensor(grad) + accumulated_gradient(optimizer, variable)) / batches
             total += tf.cast(keras.ops.sum(keras.ops.square(grad)), tf.float32)
     return total
 
@@ -110,7 +108,7 @@ def _update(
 
     def run_once(slices: list[tf.IndexedSlices], dense_squares: tf.Tensor | float) -> tf.Tensor:
         settings = row_rules.settings_of(optimizer) | {
-            "batches": internals.batches_applied(optimizer),
+            "batches": batches_applied(optimizer),
             "weight_decay": 0.0 if optimizer.weight_decay is None else optimizer.weight_decay,
             "dense_squares": dense_squares,
         }
@@ -128,7 +126,7 @@ def _update(
         inputs = [tf.convert_to_tensor(settings[name]) for name in changing]
         (norm,) = host.write(callback, inputs + [tensor for part in parts for tensor in part], [tf.float32])
         if optimizer is not caller:  # a layer's own, which Keras never sees
-            internals.batches_applied(optimizer).assign_add(1)
+            batches_applied(optimizer).assign_add(1)
         return norm
 
     return replicas.run_once(run_once, [slices for _, slices in tables], dense_squares)
@@ -148,7 +146,7 @@ def apply_with_loss_scale(
     stock: Apply, optimizer: keras.Optimizer, grads: Sequence[Any], trainable_variables: Any = None
 ) -> None:
     """Stands in for `LossScaleOptimizer.apply`, whose arithmetic would take keys for positions."""
-    variables = internals.variables_to_train(optimizer, trainable_variables)
+    variables = variables_to_train(optimizer, trainable_variables)
     grads, keys = list(grads), {}
     for i, (grad, variable) in enumerate(zip(grads, variables, strict=False)):
         if (anchor := KvVariable.of(variable)) is not None and grad is not None:

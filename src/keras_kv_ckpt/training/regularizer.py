@@ -6,8 +6,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_kv_ckpt import internals
 from keras_kv_ckpt.distribute import replicas
+from keras_kv_ckpt.internals.graphs import is_on_tape
+from keras_kv_ckpt.internals.layers import is_inferring_shapes
 from keras_kv_ckpt.table.gradient import Distinct
 from keras_kv_ckpt.table.rows import Ints, Keys
 from keras_kv_ckpt.training import host
@@ -32,7 +33,7 @@ class BatchRegularizer(threading.local):
         self._lookups = [
             (keys, rows)
             for keys, rows in ([] if self._is_spent else self._lookups)
-            if (internals.is_on_tape(rows) if graph is None else graph in _graphs_around(keys))
+            if (is_on_tape(rows) if graph is None else graph in _graphs_around(keys))
         ]
         self._is_spent = self._has_missed_rows = False
 
@@ -45,14 +46,14 @@ class BatchRegularizer(threading.local):
             )
 
     def record(self, keys: tf.Tensor, rows: tf.Tensor) -> None:
-        if not internals.is_inferring_shapes():
+        if not is_inferring_shapes():
             self._lookups.append((tf.reshape(keys, [-1]), tf.reshape(rows, [-1, rows.shape[-1]])))
 
     def __call__(self, anchor: object) -> tf.Tensor:
         graph = _current_graph()
         lookups = [pair for pair in self._lookups if _graphs_around(pair[0])[0] is graph]
         # Rows from a pass outside the tape would carry no gradient.
-        lookups = [pair for pair in lookups if internals.is_on_tape(pair[1])] or lookups
+        lookups = [pair for pair in lookups if is_on_tape(pair[1])] or lookups
         is_nested = any(graph in _graphs_around(keys)[1:] for keys, _ in self._lookups)
         self._is_spent, self._has_missed_rows = True, is_nested or not lookups
         if not lookups:

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_kv_ckpt import internals
+from keras_kv_ckpt.internals.optimizers import optimizer_for, updates_like
 from keras_kv_ckpt.table import rules
 from keras_kv_ckpt.training.variable import KvVariable
 
@@ -27,7 +27,7 @@ _ARGUMENTS = {rule: tuple(inspect.signature(rule).parameters) for rule in _RULES
 
 def rule_of(optimizer: keras.Optimizer) -> Callable[..., rules.Step]:
     """The function from `settings_of(optimizer)` to a step. Raises if there is none."""
-    rule = next((rule for stock, rule in _RULES.items() if internals.updates_like(optimizer, stock)), None)
+    rule = next((rule for stock, rule in _RULES.items() if updates_like(optimizer, stock)), None)
     if rule is None or optimizer.use_ema:
         what = f"`{type(optimizer).__name__}`" if rule is None else "`use_ema=True`"
         raise ValueError(
@@ -59,5 +59,5 @@ def trainer_of(anchor: KvVariable, compiled: keras.Optimizer | None) -> keras.Op
     if isinstance(compiled, keras.optimizers.LossScaleOptimizer):
         return trainer_of(anchor, compiled.inner_optimizer)
     if isinstance(compiled, keras.optimizers.MultiOptimizer):
-        return internals.optimizer_for(compiled, anchor)
+        return optimizer_for(compiled, anchor)
     return compiled

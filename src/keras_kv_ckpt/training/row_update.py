@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from keras_kv_ckpt import internals
 from keras_kv_ckpt.distribute import sharding, trimming
+from keras_kv_ckpt.internals.optimizers import is_excluded_from_weight_decay
 from keras_kv_ckpt.table.gradient import Gradient
 from keras_kv_ckpt.table.interrupts import uninterrupted
 from keras_kv_ckpt.table.rows import Floats, Ints, Keys
@@ -35,7 +35,7 @@ class RowUpdate:
     ) -> None:
         self._optimizer, self._anchors = weakref.ref(optimizer), [weakref.ref(anchor) for anchor in anchors]
         self._rule = row_rules.rule_of(optimizer)
-        self._decays = [not internals.is_excluded_from_weight_decay(optimizer, anchor) for anchor in anchors]
+        self._decays = [not is_excluded_from_weight_decay(optimizer, anchor) for anchor in anchors]
         self._batches = optimizer.gradient_accumulation_steps or 1
         self._scale = 1 / (loss_scale or 1) / self._batches
         self._clipnorm, self._global_clipnorm, self._clipvalue = (
@@ -95,6 +95,7 @@ class RowUpdate:
         gradients = each_table(lambda i: tables[i].gradient(*slices[i]), tables, sizes)
         if workers.count > 1:
             gradients = sharding.send_to_owners(workers, gradients)
+            sizes = [len(gradient.order) for gradient in gradients]
         if self._batches > 1:
             for table, gradient in zip(tables, gradients, strict=True):
                 table.accumulate(gradient)

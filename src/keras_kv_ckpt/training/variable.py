@@ -9,8 +9,8 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from keras_kv_ckpt import internals
 from keras_kv_ckpt.distribute.workers import Workers
+from keras_kv_ckpt.internals.layers import WatchedVariable
 from keras_kv_ckpt.table.rows import Floats
 from keras_kv_ckpt.table.table import KvTable
 from keras_kv_ckpt.training import stock_saving
@@ -18,7 +18,7 @@ from keras_kv_ckpt.training import stock_saving
 _anchors: weakref.WeakValueDictionary[int, "KvVariable"] = weakref.WeakValueDictionary()
 
 
-class KvVariable(internals.WatchedVariable):
+class KvVariable(WatchedVariable):
     """Stands for a table in `model.trainable_weights`. Its gradient is `tf.IndexedSlices` of keys.
 
     ```python
@@ -108,7 +108,7 @@ class KvVariable(internals.WatchedVariable):
         return f"<KvVariable path={self.path}, table={self.table}>"
 
 
-class PoolVariable(internals.WatchedVariable):
+class PoolVariable(WatchedVariable):
     """The table's pool as a weight, so that it is saved and cloned, and the same on all workers."""
 
     def __init__(self, table: KvTable) -> None:

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_kv_ckpt import internals
 from keras_kv_ckpt.distribute.sharding import fetch_from_owners
 from keras_kv_ckpt.distribute.workers import Workers
+from keras_kv_ckpt.internals.graphs import is_stateful, is_tracing_dataset, replace_input
 from keras_kv_ckpt.table.rows import Floats, Keys
 from keras_kv_ckpt.table.table import KvTable, each_table
 from keras_kv_ckpt.training import calls, host
@@ -29,7 +29,7 @@ def fetch(anchor: KvVariable, keys: tf.Tensor) -> tf.Tensor:
     """The rows of `keys`, from whichever workers own them."""
     if tf.executing_eagerly():
         return tf.convert_to_tensor(_fetch(anchor.workers, [anchor.table], [keys.numpy()])[0])
-    if anchor.workers.count > 1 and internals.is_tracing_dataset():
+    if anchor.workers.count > 1 and is_tracing_dataset():
         raise ValueError(
             f"On several workers, the table {anchor.path!r} cannot be used inside a `tf.data` pipeline, "
             "because all workers must look up in the same order. Call the layer in the model."
@@ -70,13 +70,13 @@ class _Wave:
         self._turn = self.graph.capture(host.turn()).name
         self._seen = len(self.graph.get_operations())
         self._waiting = {rows.op.name for rows in self._rows}
-        self._waiting_resources: set[str | None] = {None} if internals.is_stateful(self._callback) else set()
+        self._waiting_resources: set[str | None] = {None} if is_stateful(self._callback) else set()
         self._is_open = True
 
     def add(self, table: KvTable, keys: tf.Tensor) -> tf.Tensor:
         position = len(self.tables)
         self.tables.append(weakref.proxy(table))
-        internals.replace_input(self._callback, len(self._callback.inputs) - len(self._rows) + position, keys)
+        replace_input(self._callback, len(self._callback.inputs) - len(self._rows) + position, keys)
         return self._rows[position]
 
     def can_take(self, keys: tf.Tensor) -> bool:
@@ -96,7 +96,7 @@ class _Wave:
         resources: set[str | None] = {tensor.name for tensor in op.inputs if tensor.dtype == tf.resource}
         if self._turn in resources or op.type in ("PyFunc", "EagerPyFunc"):
             self._is_open = False  # it may change a table, and later lookups must see that
-        if internals.is_stateful(op) and not resources:
+        if is_stateful(op) and not resources:
             resources = {None}
         sources = [tensor.op for tensor in op.inputs] + op.control_inputs
         if resources & self._waiting_resources or any(source.name in self._waiting for source in sources):

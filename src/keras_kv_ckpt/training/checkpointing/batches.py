@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from keras_kv_ckpt.distribute.workers import Workers
-from keras_kv_ckpt.internals import EpochSource
+from keras_kv_ckpt.internals.fitting import EpochSource
 
 Execution = tuple[int, int, Iterator[Any]]  # its first and last step, and where its batches come from
 

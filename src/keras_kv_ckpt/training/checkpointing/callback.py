@@ -8,9 +8,9 @@ from typing import Any, Literal
 import keras
 from keras.callbacks import Callback, LambdaCallback, ProgbarLogger
 
-from keras_kv_ckpt import internals
 from keras_kv_ckpt.checkpoint.manifest import as_json
 from keras_kv_ckpt.checkpoint.storage import PathLike
+from keras_kv_ckpt.internals.fitting import EpochSource, catching_epoch_source
 from keras_kv_ckpt.training.checkpointing.batches import Batches
 from keras_kv_ckpt.training.checkpointing.companions import Companions, arranged
 from keras_kv_ckpt.training.checkpointing.fit_hook import EnclosingCallback
@@ -99,7 +99,7 @@ class KvCheckpoint(EnclosingCallback):
         if adds_bar and not any(isinstance(callback, ProgbarLogger) for callback in callbacks):
             callbacks.append(_BarWithoutSizes())
         try:
-            with internals.catching_epoch_source(model, fit.receive):
+            with catching_epoch_source(model, fit.receive):
                 yield
         except BaseException as error:
             fit.close(error)
@@ -136,7 +136,7 @@ class _Fit(Callback):
         self.set_model(model)  # a `CallbackList` of the user's has done so already for the others
         self._options, self._companions, self._epochs = options, companions, epochs
 
-    def receive(self, source: internals.EpochSource) -> None:
+    def receive(self, source: EpochSource) -> None:
         self._source = source
         self._batches = Batches(source, Inventory(self.model).workers, self._options.skip_seen)
 

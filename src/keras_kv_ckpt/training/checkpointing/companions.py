@@ -13,13 +13,13 @@ from keras.callbacks import (
     SwapEMAWeights,
 )
 
-from keras_kv_ckpt import internals
 from keras_kv_ckpt.checkpoint.background import logger
 from keras_kv_ckpt.checkpoint.directory import list_checkpoints
 from keras_kv_ckpt.checkpoint.load import load_table
 from keras_kv_ckpt.checkpoint.native import NativeCheckpoint
 from keras_kv_ckpt.checkpoint.retention import Needed
 from keras_kv_ckpt.errors import CheckpointError
+from keras_kv_ckpt.internals.fitting import has_swapped, set_has_swapped
 from keras_kv_ckpt.table.table import KvTable
 from keras_kv_ckpt.training import stock_saving
 from keras_kv_ckpt.training.checkpointing.inventory import Inventory
@@ -61,7 +61,7 @@ class Companions:
             | {"best": None if callback.best is None else repr(float(callback.best))}
             for name, callback, counters in self._named()
         }
-        if any(map(internals.has_swapped, self._swappers)):
+        if any(map(has_swapped, self._swappers)):
             progress.callbacks[_SWAPPERS] = {"has_swapped": 1}
 
     def have_new_best(self, progress: Progress) -> bool:
@@ -80,7 +80,7 @@ class Companions:
                 for counter in counters:
                     setattr(callback, counter, int(saved.get(counter) or 0))
         for swapper in self._swappers:
-            internals.set_has_swapped(swapper, _SWAPPERS in progress.callbacks)
+            set_has_swapped(swapper, _SWAPPERS in progress.callbacks)
         for stopper in self.stoppers:
             if stopper.restore_best_weights and stopper.best is not None:
                 _recover_best_weights(stopper, progress, parts, checkpoint)

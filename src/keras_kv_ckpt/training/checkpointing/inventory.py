@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 import keras
 
-from keras_kv_ckpt import internals
 from keras_kv_ckpt.distribute.strategy import workers_of
 from keras_kv_ckpt.distribute.workers import ALONE
+from keras_kv_ckpt.internals.layers import automatic_name, own_variables, sublayers
 from keras_kv_ckpt.training.layer import KvEmbedding
 from keras_kv_ckpt.training.variable import KvVariable, PoolVariable
 
@@ -44,7 +44,7 @@ class Inventory:
         self.weights = _named(
             (WEIGHTS + path + variable.name, variable)
             for path, layer in paths
-            for variable in internals.own_variables(layer)
+            for variable in own_variables(layer)
             if not isinstance(variable, KvVariable | PoolVariable)
         )
         self.optimizers = _named(
@@ -61,7 +61,7 @@ class Inventory:
         self.lookups = _named(
             (path.rstrip("/"), layer) for path, layer in paths if isinstance(layer, lookup_layer)
         )
-        self._automatic = {"variable", *(internals.automatic_name(layer) for _, layer in paths)}
+        self._automatic = {"variable", *(automatic_name(layer) for _, layer in paths)}
 
         is_model = isinstance(model, keras.Model)
         self.is_compiled = is_model and bool(model.compiled)
@@ -107,7 +107,7 @@ def _stem(name: str) -> str:
 def _walk(layer: keras.Layer, path: str, seen: set[int]) -> Iterator[tuple[str, keras.Layer]]:
     seen.add(id(layer))
     yield path, layer
-    for child in internals.sublayers(layer):
+    for child in sublayers(layer):
         if id(child) not in seen:
             yield from _walk(child, f"{path}{child.name}/", seen)
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import keras
 
-from keras_kv_ckpt import internals
+from keras_kv_ckpt.internals.optimizers import batches_applied, variables_to_train
 from keras_kv_ckpt.training import row_rules
 from keras_kv_ckpt.training.checkpointing.inventory import Inventory
 from keras_kv_ckpt.training.checkpointing.record import SavedOptimizer, SlotOwner
@@ -24,7 +24,7 @@ def parts_of(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
 
 
 def batches_of(optimizer: keras.Optimizer) -> int:
-    return max(int(internals.batches_applied(part).numpy()) for part in parts_of(optimizer))
+    return max(int(batches_applied(part).numpy()) for part in parts_of(optimizer))
 
 
 def kind_of(optimizer: keras.Optimizer) -> str:
@@ -41,7 +41,7 @@ def has_state(optimizer: keras.Optimizer) -> bool:
 
 
 def weights_of(optimizer: keras.Optimizer) -> list[keras.Variable]:
-    return internals.variables_to_train(optimizer, None)
+    return variables_to_train(optimizer, None)
 
 
 def names_of(weights: list[keras.Variable], names: Mapping[int, str]) -> list[str]:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator
 import keras
 from msgspec.structs import replace
 
-from keras_kv_ckpt import internals
 from keras_kv_ckpt.checkpoint.directory import open_native
 from keras_kv_ckpt.checkpoint.load import load_table
 from keras_kv_ckpt.checkpoint.native import NativeCheckpoint
@@ -15,6 +14,7 @@ from keras_kv_ckpt.checkpoint.writer import Writer
 from keras_kv_ckpt.distribute.workers import Workers
 from keras_kv_ckpt.errors import CheckpointError
 from keras_kv_ckpt.formats.opening import open_checkpoint
+from keras_kv_ckpt.internals.layers import all_layers
 from keras_kv_ckpt.table.rows import SECTIONS, Floats
 from keras_kv_ckpt.table.table import KvTable
 from keras_kv_ckpt.training import row_rules
@@ -148,7 +148,7 @@ def take_pool(layer: KvEmbedding, pool: Floats | None) -> None:
 
 def refresh(model: keras.Layer) -> None:
     """`Normalization` computes with a copy of its variables, which traced functions hold as constants."""
-    layers = [layer for layer in internals.all_layers(model) if isinstance(layer, keras.layers.Normalization)]
+    layers = [layer for layer in all_layers(model) if isinstance(layer, keras.layers.Normalization)]
     for layer in layers:
         layer.finalize_state()
     if layers and isinstance(model, keras.Model):

@@ -7,10 +7,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_kv_ckpt import internals
 from keras_kv_ckpt.checkpoint.background import logger, wait_for_saves
 from keras_kv_ckpt.distribute.workers import WorkerError
 from keras_kv_ckpt.errors import CheckpointError
+from keras_kv_ckpt.internals.fitting import EpochSource, set_initial_epoch
 from keras_kv_ckpt.training.checkpointing import optimizers, restoring, resuming, variables
 from keras_kv_ckpt.training.checkpointing.batches import Batches, Execution
 from keras_kv_ckpt.training.checkpointing.companions import Companions
@@ -35,7 +35,7 @@ class Run:
         self,
         model: keras.Model,
         options: Options,
-        source: internals.EpochSource,
+        source: EpochSource,
         batches: Batches,
         companions: Companions,
         epochs: range,
@@ -69,7 +69,7 @@ class Run:
         if start.verdict is Verdict.RESUME:
             batches.pass_over(self._progress.lead, self._progress.epoch_batches)
         trains = start.verdict in (Verdict.START, Verdict.RESUME)
-        internals.set_initial_epoch(model, self._progress.epoch if trains else epochs.stop)
+        set_initial_epoch(model, self._progress.epoch if trains else epochs.stop)
         source.redirect(self._epoch)
         self._tie.is_in_fit = True
         self._progress.has_ended &= not trains
@@ -208,7 +208,7 @@ class Run:
         try:
             if model.train_function is self._wrapper:
                 model.train_function = self._train_function
-            internals.set_initial_epoch(model, None)
+            set_initial_epoch(model, None)
             if isinstance(error, WorkerError | tf.errors.OpError):
                 tie.writer.abandon()
             lineage_of(model).note_step(Inventory(model), self._count)

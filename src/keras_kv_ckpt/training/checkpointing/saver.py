@@ -2,9 +2,9 @@
 
 import keras
 
-from keras_kv_ckpt import internals
 from keras_kv_ckpt.checkpoint.manifest import Ranking
 from keras_kv_ckpt.checkpoint.retention import Needed
+from keras_kv_ckpt.internals.fitting import print_message
 from keras_kv_ckpt.training.checkpointing import variables
 from keras_kv_ckpt.training.checkpointing.agreement import finish_save, together
 from keras_kv_ckpt.training.checkpointing.inventory import Inventory
@@ -53,7 +53,7 @@ class Saver:
             needed=needed,
         )
         if options.verbose and self._workers.is_chief:
-            internals.print_message(f"\nStep {step}: saving a checkpoint to {tie.writer.directory}")
+            print_message(f"\nStep {step}: saving a checkpoint to {tie.writer.directory}")
         if not options.background:
             self.wait()
 

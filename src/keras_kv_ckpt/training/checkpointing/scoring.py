@@ -6,10 +6,10 @@ from typing import Any, Literal
 
 import keras
 
-from keras_kv_ckpt import internals
 from keras_kv_ckpt.checkpoint.background import logger
 from keras_kv_ckpt.checkpoint.manifest import Ranking
 from keras_kv_ckpt.checkpoint.native import NativeCheckpoint
+from keras_kv_ckpt.internals.fitting import is_better_higher
 from keras_kv_ckpt.training.checkpointing.options import DEFAULT_MONITOR, Options
 
 
@@ -73,5 +73,5 @@ class Scoring:
 
 
 def _is_better_higher(model: keras.Model, monitor: str) -> bool | None:
-    higher = internals.is_better_higher(model, monitor)
+    higher = is_better_higher(model, monitor)
     return False if higher is None and monitor.endswith("_loss") else higher

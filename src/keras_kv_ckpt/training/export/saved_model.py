@@ -6,8 +6,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_kv_ckpt import internals
 from keras_kv_ckpt.checkpoint.storage import Location, PathLike, locate
+from keras_kv_ckpt.internals.graphs import AutoTrackable, Trackable, tracing_afresh
 from keras_kv_ckpt.training import serving
 from keras_kv_ckpt.training.export import destination, inputs, wire
 from keras_kv_ckpt.training.export.served_table import ServedTable
@@ -59,7 +59,7 @@ def _save(
     model: keras.Layer, predict: Any, tables: Iterable[ServedTable], signature: list[Any], location: Location
 ) -> None:
     serving_default = wire.dense_signature(predict, signature, inputs.input_names(model, signature))
-    root = internals.AutoTrackable()
+    root = AutoTrackable()
     root.serve = tf.function(lambda *args: predict(*args), input_signature=signature, autograph=False)
     # A trace does not list the variables that it reads only with `gather_nd`.
     variables = [*predict.variables, *(variable for table in tables for variable in table.variables)]
@@ -81,7 +81,7 @@ def _trace(model: keras.Layer, signature: list[Any], tables: dict[int, ServedTab
         return tables[id(anchor)].lookup(keys)
 
     function = tf.function(lambda *args: model(*args, training=False), autograph=False)
-    with serving.looking_up_with(lookup), internals.tracing_afresh():
+    with serving.looking_up_with(lookup), tracing_afresh():
         predict = function.get_concrete_function(*signature)
 
     graph = predict.graph.as_graph_def()
@@ -120,5 +120,5 @@ def _held_by(model: keras.Layer) -> Iterator[Any]:
             pending += held.values()
         elif isinstance(held, list | tuple):
             pending += held
-        elif isinstance(held, internals.Trackable):
+        elif isinstance(held, Trackable):
             pending += vars(held).values()

@@ -1,0 +1,80 @@
+"""TensorFlow's graphs, tapes and iterators."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.data.util import structure
+from tensorflow.python.eager import context, record
+from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
+
+Trackable = tf.__internal__.tracking.Trackable
+AutoTrackable = tf.__internal__.tracking.AutoTrackable
+_tracing = threading.Lock()
+
+
+def has_global_seed() -> bool:
+    return context.global_seed() is not None
+
+
+def is_on_tape(tensor: tf.Tensor) -> bool:
+    """Whether a tape that is recording now knows `tensor`."""
+    return bool(record.should_record_backprop([tensor]))
+
+
+def is_tracing_dataset() -> bool:
+    """Whether this is a function for `Dataset.map` or the like, or one inside it."""
+    graph = tf.compat.v1.get_default_graph()
+    while graph is not None and not getattr(graph, "name", "").startswith("Dataset_"):
+        graph = getattr(graph, "outer_graph", None)
+    return graph is not None
+
+
+def replace_input(op: tf.Operation, position: int, tensor: tf.Tensor) -> None:
+    op._update_input(position, tensor)
+
+
+def is_stateful(op: tf.Operation) -> bool:
+    return bool(op._is_stateful)
+
+
+@contextlib.contextmanager
+def tracing_afresh() -> Iterator[None]:
+    """Has the `tf.function`s that this thread calls neither use their cached graphs nor add to them."""
+    thread = threading.get_ident()
+
+    def call(function: Any, *args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() == thread and type(function) is Function:
+            function = function._clone(None)
+        return stock(function, *args, **kwargs)
+
+    with _tracing:
+        stock, Function.__call__ = Function.__call__, tf.autograph.experimental.do_not_convert(call)
+        try:
+            yield
+        finally:
+            Function.__call__ = stock
+
+
+def flat_call(function: Any, argument: Any, tensors: list[tf.Tensor]) -> Callable[[Any], Any] | None:
+    """The graph of `function(argument)` as a function of `tensors`, if exactly those are its inputs."""
+    graph = function.get_concrete_function(argument)
+    inputs = graph.function_type.unpack_inputs(graph.function_type.bind(argument))
+    if list(map(id, inputs)) != list(map(id, tensors)):
+        return None
+    return lambda tensors: graph._call_flat(tensors, graph.captured_inputs)
+
+
+def next_tensors(batches: tf.data.Iterator) -> list[tf.Tensor]:
+    """`next(batches)`, as flat tensors. It asks for an optional, because `next` logs the end of the data."""
+    layout = {"output_types": batches._flat_output_types, "output_shapes": batches._flat_output_shapes}
+    element = tf.raw_ops.IteratorGetNextAsOptional(iterator=batches._iterator_resource, **layout)
+    if not tf.raw_ops.OptionalHasValue(optional=element):
+        raise StopIteration
+    return list(tf.raw_ops.OptionalGetValue(optional=element, **layout))
+
+
+def as_element(batches: tf.data.Iterator, tensors: list[tf.Tensor]) -> Any:
+    return structure.from_tensor_list(batches.element_spec, tensors)

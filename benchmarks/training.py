@@ -4,6 +4,7 @@
     python -m benchmarks.training --cases one --optimizers adam --contenders ours
 
 "New ids" is the first pass over the data, in which the tables grow, and "known ids" is any later one.
+Some virtual machines are very slow to hand out fresh memory, and `--recycle` takes that out of the figures.
 """
 
 import argparse
@@ -23,7 +24,7 @@ TITLES = CONTENDERS | TFRA_VARIANTS
 Timings = dict[str, dict[str, list[float]]]  # milliseconds per step in each repeat, by contender and task
 
 
-def measure(name: str, contenders: list[str], optimizers: list[str], rounds: int) -> Timings:
+def measure(name: str, contenders: list[str], optimizers: list[str], rounds: int, recycle: bool) -> Timings:
     case = CASES[name]
     batches = case.steps * (1 + REPEATS)
     ids = zipf_ids((case.tables, batches, case.batch, case.ids_per_example))
@@ -33,12 +34,14 @@ def measure(name: str, contenders: list[str], optimizers: list[str], rounds: int
         np.savez(data := Path(folder, "data.npz"), ids=ids, labels=labels)
         for contender in contenders * rounds:  # in turns, because a shared machine's speed drifts
             print(f"{case.title}: {TITLES[contender]}", file=sys.stderr)
-            one_thread = contender == "tfra-one-insert-thread"
+            env = {"KV_BENCHMARK_RECYCLE": "1"} if recycle else {}
+            if contender == "tfra-one-insert-thread":
+                env["TFRA_NUM_WORKER_THREADS_FOR_LOOKUP_TABLE_INSERT"] = "1"
             measured = peers.run(
                 "benchmarks.fit.contender",
                 *(contender, name, data, *optimizers),
                 tfra=contender.startswith("tfra"),
-                env={"TFRA_NUM_WORKER_THREADS_FOR_LOOKUP_TABLE_INSERT": "1"} if one_thread else None,
+                env=env,
             )
             for task, times in measured.items():
                 timings[contender][task] += times
@@ -80,9 +83,13 @@ def main() -> None:
     parser.add_argument("--optimizers", nargs="+", choices=OPTIMIZERS, default=list(OPTIMIZERS))
     parser.add_argument("--contenders", nargs="+", choices=TITLES, default=list(CONTENDERS))
     parser.add_argument("--rounds", type=int, choices=range(1, 21), default=3, metavar="1..20")
+    parser.add_argument("--recycle", action="store_true", help="give new ids memory that was just in use")
     parser.add_argument("--output", type=Path, default=report.RESULTS, help="the folder for the results")
     args = parser.parse_args()
-    results = {name: measure(name, args.contenders, args.optimizers, args.rounds) for name in args.cases}
+    results = {
+        name: measure(name, args.contenders, args.optimizers, args.rounds, args.recycle)
+        for name in args.cases
+    }
     tables = "\n\n".join(case_table(name, timings) for name, timings in results.items())
     report.publish("training", results, tables, args.output)
 

@@ -29,6 +29,7 @@ class TableAgainstDict(RuleBasedStateMachine):
         self.table = KvTable(dim, pool=self.pool, min_count=min_count, ttl_steps=3)
         self.rows, self.counts, self.updated, self.clock = {}, {}, {}, 0
         self.snapshot, self.saved, self.mark = None, {}, None
+        self.batch = []
 
     def row(self, key):
         return self.rows.get(key, initial_rows(np.array([key]), self.pool)[0])
@@ -50,6 +51,16 @@ class TableAgainstDict(RuleBasedStateMachine):
             self.updated[key] = self.clock
             if key in self.rows or self.counts[key] >= self.table.min_count:
                 self.rows[key] = self.row(key) - keys.count(key)
+
+    @rule(keys=key_lists)
+    def look_up_batch(self, keys):
+        self.batch = keys
+        assert self.table.gather(np.array(keys, "int64")).tolist() == [self.row(key).tolist() for key in keys]
+
+    @rule(reverse=st.booleans())
+    def update_batch(self, reverse):
+        """The rows that its lookup found may be gone, reused, or those of other ids."""
+        self.update(self.batch[::-1] if reverse else self.batch)
 
     @rule(keys=key_lists)
     def upsert(self, keys):

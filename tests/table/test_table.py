@@ -171,3 +171,34 @@ def test_a_child_forked_during_training_can_look_up_with_threads():
             print(os.wait()[1])
     """)
     assert printed.split() == ["0"] * 5
+
+
+def test_an_update_does_not_take_a_freed_row_for_its_key():
+    table = KvTable(1)
+    table.upsert([-1], [[5]])
+    table.gather(np.array([-1]))
+    table.remove([-1])  # a free record keeps the next free one where its key was, and -1 for none
+    table.update([-1], [[1]], rules.sgd(1.0))
+    assert table.keys().tolist() == [-1]
+    assert table.lookup([-1]).tolist() == [[-1]]
+
+
+@pytest.mark.parametrize("during_snapshot", [False, True])
+def test_a_taken_gradient_leaves_nothing_in_the_next_one_or_in_an_increment(during_snapshot):
+    table = KvTable(1)
+
+    def accumulate(*keys):
+        table.accumulate(table.gradient(np.array(keys), np.ones((len(keys), 1), "float32")))
+
+    accumulate(1, 2, 2)
+    with table.snapshot() as before:
+        taken = table.take_pending() if during_snapshot else None
+        assert sorted(before.sections["pending"].read(0, 2).keys) == [1, 2]
+    taken = taken or table.take_pending()
+    assert (taken.keys.tolist(), taken.sums().tolist()) == ([1, 2], [[1], [2]])
+    accumulate(2)
+    with table.snapshot(before.mark) as after:
+        pending = after.sections["pending"]
+        rows = pending.read(0, pending.bucket_starts[-1])
+    assert pending.whole
+    assert (rows.keys.tolist(), rows.values.tolist(), rows.counts.tolist()) == ([2], [[1]], [1])

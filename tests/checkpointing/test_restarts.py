@@ -163,6 +163,42 @@ def test_a_pass_over_several_epochs_keeps_its_place_in_other_batches(tmp_path, s
     assert counts_of(model) == [1] * end + [0] * (96 - end)
 
 
+@pytest.mark.parametrize("examples", [48, 45])
+def test_a_later_shuffled_pass_keeps_its_order_in_other_batches(tmp_path, examples):
+    for epochs, size, steps in (3, 4, 6), (5, 8, 3), (6, 8, 3):
+        data = tf.data.Dataset.range(examples).shuffle(48, seed=1).map(lambda id: (id, 0.0)).batch(size)
+        fit(model := new(), kv.KvCheckpoint(tmp_path), data=data, steps_per_epoch=steps, epochs=epochs)
+    assert counts_of(model)[:examples] == [3] * examples
+
+
+def test_a_stream_is_not_read_ahead_of_training(tmp_path):
+    read, seen = [], []
+
+    def stream():
+        for number in range(12):
+            read.append(number)
+            yield X[:4], Y[:4]
+
+    spec = tf.TensorSpec([None], tf.int64), tf.TensorSpec([None], tf.float32)
+    note = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: seen.append(len(read)))
+    fit(
+        new(),
+        kv.KvCheckpoint(tmp_path),
+        note,
+        data=tf.data.Dataset.from_generator(stream, output_signature=spec),
+    )
+    assert seen == list(range(1, 13))
+
+
+def test_a_signal_at_an_epochs_end_lets_the_csv_log_have_that_epoch(tmp_path):
+    logger = keras.callbacks.CSVLogger(log := tmp_path / "log.csv")
+    interrupt = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        fit(new(), interrupt, logger, kv.KvCheckpoint(tmp_path / "ckpt"), epochs=2)
+    fit(new(), logger, kv.KvCheckpoint(tmp_path / "ckpt"), epochs=2)
+    assert [line["epoch"] for line in csv.DictReader(log.read_text().splitlines())] == ["0", "1"]
+
+
 def test_data_of_unknown_length_is_not_cut_to_the_length_that_it_had(tmp_path):
     data = tf.data.Dataset.from_tensor_slices((X, Y)).filter(lambda x, y: True)
     fit(new(), kv.KvCheckpoint(tmp_path), data=data.batch(16))

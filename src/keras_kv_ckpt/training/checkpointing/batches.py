@@ -40,14 +40,22 @@ class Batches:
         self._to_skip = 0
 
     @functools.cached_property
+    def first_size(self) -> int | None:
+        """Like `size`, but of the next batch alone: a stream may give no more until that one is trained."""
+        return self._measure(1)
+
+    @functools.cached_property
     def size(self) -> int | None:
-        """How many examples a batch has over all workers, or 0 if that varies. Ask before the first epoch.
+        """How many examples a batch has over all workers, or 0 if that varies. Ask before any is skipped.
 
         It is `None` where nothing is skipped, or where another size would show in the length of an epoch.
         """
+        return self._measure(_BATCHES_MEASURED)
+
+    def _measure(self, count: int) -> int | None:
         if not self._skip_seen or (self.epoch_length and not self.spans_epochs):
             return None
-        shares = self._workers.gather([_examples_in(batch) for batch in self.peek(_BATCHES_MEASURED)])
+        shares = self._workers.gather([_examples_in(batch) for batch in self.peek(count)])
         sizes = [sum(parts) for parts in zip(*shares, strict=True)]
         return sizes[0] if len(set(sizes[:-1] or sizes)) == 1 else 0  # the last one may be the data's last
 
@@ -58,14 +66,17 @@ class Batches:
             first = list(itertools.islice(executions, 1))
             self._begun = itertools.chain(first, executions)
             for _, _, iterator in first:
-                self._iterator = iterator
+                self._skip(iterator, 0)
         self._peeked += itertools.islice(self._iterator or (), max(count - len(self._peeked), 0))
         return list(self._peeked)[:count]
 
-    def pass_over(self, lead: int, epoch_batches: Iterable[int]) -> None:
-        """Leaves behind `lead` batches, and then whole epochs of these lengths."""
+    def pass_over(self, passes: int, lead: int, epoch_batches: Iterable[int]) -> None:
+        """Leaves behind whole `passes` over the data, `lead` batches, and then epochs of these lengths."""
         if not self._skip_seen:
             return
+        for _ in range(passes):
+            next(self._next_epoch(), None)
+            self._source.abandon_epoch()
         if lead and self.peek():
             self._to_skip += lead
             self._source.count_as_read(lead)

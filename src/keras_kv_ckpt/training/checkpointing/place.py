@@ -9,9 +9,9 @@ from keras_kv_ckpt.training.checkpointing.record import Progress
 
 def check(saved: Progress, batches: Batches, path: str) -> None:
     """Raises if an epoch that was begun with other batches would have to be finished."""
-    size, length = batches.size, batches.epoch_length
     if not saved.batch:
         return
+    size, length = batches.size, batches.epoch_length
     if _differ(saved.epoch_length, length):
         change = f" of {saved.epoch_length}, but an epoch now has {length}"
     elif _differ(saved.batch_size, size):
@@ -31,20 +31,24 @@ def translated(saved: Progress, batches: Batches) -> Progress:
     It takes work only under `steps_per_epoch`, where an epoch goes on in the data where the last one ended.
     If the place falls inside a batch, that batch is still to be trained.
     """
-    size, length = batches.size, batches.epoch_length
-    now = replace(saved, batch_size=size, epoch_length=length)
+    length = batches.epoch_length
+    now = replace(saved, epoch_length=length, data_length=batches.data_length)
     if not batches.spans_epochs:
-        return replace(now, lead=0)
+        return replace(now, passes=0, lead=0)
     if saved.batch_size is None or saved.epoch_length is None:  # its epochs were whole passes
         return now
+    size = batches.size
     if not (_differ(saved.batch_size, size) or _differ(saved.epoch_length, length)):
         return now
-    read = saved.lead
+    passes, read = saved.passes, saved.lead
     for count in saved.epoch_batches:
-        read = read + count if count >= saved.epoch_length else 0  # after a short epoch, the data starts over
+        read += count
+        if count < saved.epoch_length or (saved.data_length and read >= saved.data_length):
+            passes, read = passes + 1, 0
     if saved.batch_size and size:
         read = read * saved.batch_size // size
-    return replace(now, epoch_batches=(), lead=read % batches.data_length if batches.data_length else read)
+    lead = read % batches.data_length if batches.data_length else read
+    return replace(now, batch_size=size, epoch_batches=(), passes=passes, lead=lead)
 
 
 def _differ(then: int | None, now: int | None) -> bool:

@@ -21,9 +21,11 @@ class Progress(Struct):
         epoch: The epoch under way, or the next, from 0.
         batch: How many batches of that epoch are trained.
         epoch_batches: The length of each finished epoch, since the batches last changed.
-        lead: How many batches of the data come before the first of those epochs.
+        passes: How many whole passes over the data come before the first of those epochs.
+        lead: How many batches of the next pass do.
         epoch_length: How many batches an epoch has, if that was known beforehand.
-        batch_size: How many examples a batch has, if `epoch_length` does not tell. 0 if that varies.
+        data_length: How many the data has, if that was known.
+        batch_size: How many examples its first batch had, if `epoch_length` does not tell.
         stopped_early: Whether `EarlyStopping` has ended it.
         has_ended: Whether its last `fit` has run to its very end.
         resume_from: The checkpoint before Keras, at a stop, put averaged or best weights in the place of
@@ -37,8 +39,10 @@ class Progress(Struct):
     epoch: Count = 0
     batch: Count = 0
     epoch_batches: tuple[Count, ...] = ()
+    passes: Count = 0
     lead: Count = 0
     epoch_length: Count | None = None
+    data_length: Count | None = None
     batch_size: Count | None = None
     stopped_early: bool = False
     has_ended: bool = False

@@ -76,7 +76,7 @@ def start(model: keras.Model, batches: Batches, options: Options, epochs: range,
     progress = tie.progress
     if progress is None or verdict is Verdict.START:
         progress = starting_point(progress, run, fit, epochs.start)
-        progress.epoch_length = batches.epoch_length
+        progress.epoch_length, progress.data_length = batches.epoch_length, batches.data_length
     elif verdict is Verdict.RESUME:
         progress = place.translated(progress, batches)
         if progress.epoch < epochs.start:

@@ -58,6 +58,7 @@ class Run:
         if last is not None and last.step != self._count:  # it has trained on since
             self._saved_at, self._tie.metrics = None, {}
         self._is_overdue = self._epoch_is_whole = False
+        self._signal_after_epoch = 0
         self._metrics: variables.Arrays | None = None  # those of training, while validation has its own
         self._rates = [(rate, rate.numpy()) for rate in optimizers.learning_rates(*parts.optimizers.values())]
 
@@ -67,7 +68,7 @@ class Run:
         if start.verdict is not Verdict.START:
             companions.keep_logs()
         if start.verdict is Verdict.RESUME:
-            batches.pass_over(self._progress.lead, self._progress.epoch_batches)
+            batches.pass_over(self._progress.passes, self._progress.lead, self._progress.epoch_batches)
         trains = start.verdict in (Verdict.START, Verdict.RESUME)
         set_initial_epoch(model, self._progress.epoch if trains else epochs.stop)
         source.redirect(self._epoch)
@@ -81,7 +82,7 @@ class Run:
     def _epoch(self) -> Iterator[Execution]:
         model, progress = self._model, self._progress
         self._epoch_is_whole, self._metrics = False, None
-        progress.batch_size = self._batches.size  # not before: a callback may have to start the data's source
+        progress.batch_size = self._batches.first_size  # not before: a callback may start the data's source
         if progress.batch:
             # The epoch's beginning has just been run a second time: it reset the metrics, and a
             # `LearningRateScheduler` changed the rate again.
@@ -177,13 +178,15 @@ class Run:
         is_due = is_due or any(self.workers.gather(bool(self._model.stop_training)))
         if is_best or is_due or signal or self._is_overdue or self._options.save_freq == "epoch":
             self._save(score)
-        if signal:
-            self._save_and_deliver(signal)
+        self._signal_after_epoch = signal
 
     def after_callbacks(self) -> None:
         """The last moment before Keras, at a stop, swaps the run's weights for averaged or best ones."""
         if self._model.stop_training:
             self._save_if_moved()
+        signal, self._signal_after_epoch = self._signal_after_epoch, 0
+        if signal:  # only now, so that a log has the epoch
+            self._save_and_deliver(signal)
 
     def finish(self) -> None:
         if self._verdict is Verdict.FOLLOWED:

@@ -140,13 +140,28 @@ def crowd_one_worker(strategy):
     return model.layers[0].table.keys().tolist()
 
 
-def counts_after_unseeded_shuffle(strategy):
-    with strategy.scope():
-        model = keras.Sequential([keras.Input((), dtype="int64"), layer := kv.KvEmbedding(1)])
-        model.compile("sgd", "mse")
-    data = tf.data.Dataset.from_tensor_slices((np.arange(60), np.ones(60))).shuffle(60).batch(BATCH)
-    model.fit(data, epochs=2, shuffle=False, verbose=0)
-    return layer.table.counts(np.arange(60))
+def counts_after_shuffles(strategy, folder):
+    """Of each id, or the refusal."""
+    paths = [f"{folder}/{os.getpid()}-{part}.txt" for part in range(2)]
+    for part, path in enumerate(paths):
+        np.savetxt(path, np.arange(part, 60, 2), "%d")
+    files = tf.data.TextLineDataset(paths).map(lambda line: tf.strings.to_number(line, tf.int64))
+    numbers, outcomes = tf.data.Dataset.range(60), {}
+    for name, ids in {
+        "one seed": numbers.shuffle(60, seed=1),
+        "files": files.shuffle(60),
+        "no seed": numbers.shuffle(60),
+        "two seeds": numbers.shuffle(60, seed=strategy.workers.index),
+    }.items():
+        with strategy.scope():
+            model = keras.Sequential([keras.Input((), dtype="int64"), layer := kv.KvEmbedding(1)])
+            model.compile("sgd", "mse")
+        try:
+            model.fit(ids.map(lambda id: (id, 1.0)).batch(BATCH), shuffle=False, verbose=0)
+            outcomes[name] = layer.table.counts(np.arange(60))
+        except ValueError as error:
+            outcomes[name] = str(error)
+    return outcomes
 
 
 def rough_edges(strategy, folder, late):
@@ -169,7 +184,6 @@ def rough_edges(strategy, folder, late):
     for size in (33, 43):  # the last batch leaves a worker without ids, or is uneven
         callbacks = [keras.callbacks.LambdaCallback(on_train_batch_begin=sleep)] if size == 33 else []
         model.fit(np.arange(size), np.ones((size, 2)), batch_size=16, callbacks=callbacks, verbose=0)
-    facts["shuffled"] = counts_after_unseeded_shuffle(strategy)
     facts["plain"] = plain_model(strategy)
     facts["crowded"] = crowd_one_worker(strategy)
     facts["counts"] = layers[0].table.counts(np.arange(-1, 43))

@@ -39,10 +39,17 @@ def test_several_devices_in_one_process_equal_one():
         assert_same([result], expected()[name])
 
 
+def test_a_shuffle_gives_each_example_once_or_raises(tmp_path):
+    first, second = Cluster(2, "counts_after_shuffles", folder=tmp_path).results()
+    for name in ("one seed", "files"):
+        assert (first[name] + second[name]).tolist() == [1] * 60
+    for name in ("no seed", "two seeds"):
+        assert all("Give `shuffle` a `seed`" in outcomes[name] for outcomes in (first, second))
+
+
 def test_uneven_batches_idle_workers_and_a_late_worker_all_finish(tmp_path):
     first, second = Cluster(2, "rough_edges", folder=tmp_path, late=40).results()
     assert (first["counts"] + second["counts"]).tolist() == [76] + [2] * 33 + [1] * 10
-    assert (first["shuffled"] + second["shuffled"] == 2).all()
     alone = jobs.crowd_one_worker(tf.distribute.get_strategy())
     assert sorted(first["crowded"] + second["crowded"]) == sorted(alone)
     assert first["bounded"] + second["bounded"] == 11

@@ -1,12 +1,11 @@
 """The strategy that shards tables, and the check that refuses all others."""
 
-import secrets
 from typing import Any
 
 import tensorflow as tf
 
+from keras_kv_ckpt.distribute.shuffles import check_shuffles
 from keras_kv_ckpt.distribute.workers import ALONE, Workers
-from keras_kv_ckpt.internals.graphs import has_global_seed
 
 
 class MultiWorkerStrategy(tf.distribute.MultiWorkerMirroredStrategy):
@@ -34,10 +33,11 @@ class MultiWorkerStrategy(tf.distribute.MultiWorkerMirroredStrategy):
             resolver = self.cluster_resolver
             after_chief = resolver.task_type != "chief" and "chief" in resolver.cluster_spec().jobs
             self.workers = Workers(resolver.task_id + after_chief, self.num_replicas_in_sync)
-            # Each worker takes its part of every batch, so an unseeded `Dataset.shuffle` must agree.
-            seed = self.workers.gather(secrets.randbits(31))[0]
-            if not has_global_seed():
-                tf.random.set_seed(seed)
+
+    def experimental_distribute_dataset(self, dataset: tf.data.Dataset, options: Any = None) -> Any:
+        """Refuses a shuffle on which the workers would disagree."""
+        check_shuffles(dataset, self.workers)
+        return super().experimental_distribute_dataset(dataset, options)
 
     def reduce(self, reduce_op: Any, value: Any, axis: int | None) -> Any:
         """Also takes `axis=0` for a scalar, which is how Keras's `fit` averages its logs."""

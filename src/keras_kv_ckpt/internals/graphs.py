@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.data.ops.shuffle_op import _ShuffleDataset
 from tensorflow.python.data.util import structure
-from tensorflow.python.eager import context, record
+from tensorflow.python.eager import record
 from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
 
 Trackable = tf.__internal__.tracking.Trackable
@@ -15,8 +16,10 @@ AutoTrackable = tf.__internal__.tracking.AutoTrackable
 _tracing = threading.Lock()
 
 
-def has_global_seed() -> bool:
-    return context.global_seed() is not None
+def shuffle_seeds(dataset: tf.data.Dataset) -> list[list[int]]:
+    """The two seeds of each `shuffle` that leads to `dataset`. Both are 0 where none was given."""
+    own = [[int(dataset._seed), int(dataset._seed2)]] if isinstance(dataset, _ShuffleDataset) else []
+    return own + [seeds for source in dataset._inputs() for seeds in shuffle_seeds(source)]
 
 
 def is_on_tape(tensor: tf.Tensor) -> bool:

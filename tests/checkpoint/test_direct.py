@@ -84,3 +84,11 @@ def test_a_large_table_comes_back_from_the_disk_and_every_key_is_found(tmp_path)
     assert state(loaded) == state(table)
     np.testing.assert_array_equal(loaded.lookup(keys), table.lookup(keys))
     assert not loaded.contains(keys + 1).any()
+
+
+def test_a_python_that_cannot_ask_the_page_cache_still_restores(tmp_path, monkeypatch):
+    monkeypatch.delattr(os, "RWF_NOWAIT", raising=False)
+    file = tmp_path / "data"
+    file.write_bytes(b"x" * MIB)
+    with file.open("rb", buffering=0) as opened:
+        assert not direct._cache_lacks(opened, 0)

@@ -120,7 +120,7 @@ def _fills_pages(buffer: Buffer) -> bool:
 
 def _cache_lacks(file: io.FileIO, offset: int) -> bool:
     """Whether reading there would have to wait for the disk. Asking may fetch that one page."""
-    if sys.platform == "linux":
+    if sys.platform == "linux" and hasattr(os, "RWF_NOWAIT"):  # conda-forge's Python is built without it
         try:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
             os.preadv(file.fileno(), [bytearray(1)], offset, os.RWF_NOWAIT)

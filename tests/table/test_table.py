@@ -1,3 +1,5 @@
+import sys
+
 import numpy as np
 import pytest
 
@@ -202,3 +204,22 @@ def test_a_taken_gradient_leaves_nothing_in_the_next_one_or_in_an_increment(duri
         rows = pending.read(0, pending.bucket_starts[-1])
     assert pending.whole
     assert (rows.keys.tolist(), rows.values.tolist(), rows.counts.tolist()) == ([2], [[1]], [1])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux touches pages ahead")
+def test_a_child_forked_while_pages_are_touched_can_grow():
+    printed = run_python("""
+        import os, signal, numpy as np
+        from keras_kv_ckpt.table.memory import GrowingArray
+        array = GrowingArray((), np.int64)
+        array.reserve(1 << 16)
+        array._in_place.acquire()  # as the other thread does
+        if os.fork() == 0:
+            signal.alarm(20)
+            array.touch_ahead(0, 1 << 16)
+            array.reserve(1 << 17)
+            print(len(array.array))
+        else:
+            os.wait()
+    """)
+    assert printed.strip() == str(1 << 17)

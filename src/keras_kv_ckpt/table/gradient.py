@@ -53,7 +53,10 @@ class Gradient(NamedTuple):
     @staticmethod
     def of(distinct: Distinct, rows: Floats, sources: Ints | None = None) -> "Gradient":
         """`rows` has one row for each id, or one for each id at `rows[sources]`."""
-        return Gradient(*distinct[:5], distinct.order if sources is None else sources[distinct.order], rows)
+        keys, counts, guesses, starts, stops, _, order = distinct
+        return Gradient(
+            keys, counts, guesses, starts, stops, order if sources is None else sources[order], rows
+        )
 
     @staticmethod
     def summed(keys: Keys, counts: Ints, sums: Floats) -> "Gradient":

@@ -3,8 +3,10 @@
 import functools
 import math
 import mmap
+import os
 import sys
 import threading
+import weakref
 from typing import Any
 
 import numpy as np
@@ -15,7 +17,8 @@ from keras_kv_ckpt.table.aligned import HUGE_PAGE, advise_huge_pages, aligned_em
 from keras_kv_ckpt.table.kernels.pages import touch_pages
 
 _MAP_FROM = 1 << 18
-_PATIENCE = 1.0  # seconds to wait for `touch_ahead`, which never ends in a forked child
+
+_mapped: weakref.WeakSet["GrowingArray"] = weakref.WeakSet()
 
 
 def for_kernels(array: ArrayLike, dtype: DTypeLike) -> NDArray[Any]:
@@ -78,7 +81,8 @@ class GrowingArray:
         if not self._remap(size):
             mapping = private_mapping(size)
             mapping.write(self.array.reshape(-1).data)
-            self._mapping, self._in_place = mapping, threading.Lock()
+            self._mapping = mapping
+            _mapped.add(self)
         assert self._mapping is not None
         if huge:
             advise_huge_pages(self._mapping)
@@ -86,19 +90,29 @@ class GrowingArray:
 
     def _remap(self, size: int) -> bool:
         """Moves the pages to a larger mapping, unless there is none or someone still has a view of it."""
-        if self._mapping is None or not self._in_place.acquire(timeout=_PATIENCE):
+        if self._mapping is None:
             return False
         shape, dtype = self.array.shape, self.array.dtype
         del self.array
         try:
-            self._mapping.resize(size)
+            with self._in_place:
+                self._mapping.resize(size)
         except BufferError:
             return False
         finally:
-            self._in_place.release()
             self.array = _view(self._mapping, shape, dtype)
         return True
 
 
 def _view(mapping: mmap.mmap, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
     return np.frombuffer(mapping, dtype, math.prod(shape)).reshape(shape)
+
+
+def _renew_locks() -> None:
+    """A child has none of the threads that may have held them."""
+    for array in _mapped:
+        array._in_place = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_locks)

@@ -196,6 +196,7 @@ class Store:
         return self.remove_rows(rows[rows >= 0])
 
     def remove_rows(self, rows: Ints) -> int:
+        """Removes live records, and returns how many. A row may repeat."""
         if not len(rows):
             return 0
         before, keys = len(self), self.meta[rows, KEY]

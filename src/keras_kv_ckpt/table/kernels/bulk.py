@@ -2,10 +2,8 @@
 
 from keras_kv_ckpt.table.kernels.compiling import Array, kernel
 from keras_kv_ckpt.table.kernels.index import LOW_HALF, home_of, tag_of
-from keras_kv_ckpt.table.kernels.intrinsics import prefetch
+from keras_kv_ckpt.table.kernels.intrinsics import CELLS_PER_LINE, prefetch
 from keras_kv_ckpt.table.kernels.layout import KEY, SEED
-
-_LINE = 8  # cells in a cache line
 
 
 @kernel
@@ -23,7 +21,7 @@ def pile_up(cells: Array, state: Array, region_bits: int, ends: Array, new: Arra
         region = home_of(new[i] >> 32 & LOW_HALF, state) >> region_bits
         end = ends[region]
         if end >> region_bits == region:
-            prefetch(cells, end + _LINE)
+            prefetch(cells, end + CELLS_PER_LINE)
             cells[end], ends[region], new[i] = new[i], end + 1, 0
 
 

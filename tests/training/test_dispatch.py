@@ -96,3 +96,11 @@ def test_running_functions_eagerly_still_works():
     finally:
         tf.config.run_functions_eagerly(False)
     assert model.python_calls == before + len(data)
+
+
+def test_steps_per_execution_may_change_without_compiling_again():
+    model, data = compiled(), batches()
+    model.fit(data, shuffle=False, verbose=0)
+    model.steps_per_execution = 4
+    model.fit(data, shuffle=False, verbose=0)
+    assert model.optimizer.iterations == 2 * len(data)

@@ -164,13 +164,13 @@ def test_ids_that_their_input_would_change_raise(declared, good, bad):
     assert sorted(layer.table.keys()) == [1, 2**24 - 1]
 
 
-@pytest.mark.parametrize("form", ["dense", "ragged", "sparse"])
+@pytest.mark.parametrize("form", ["dense", "ragged", "sparse", "made dense"])
 def test_a_call_checks_the_cast_of_any_kind_of_ids(form):
     ids = keras.Input((None,), dtype="int32", ragged=form == "ragged", sparse=form == "sparse")
     layer = kv.KvEmbedding(2, combiner="sum")
     model = keras.Sequential([ids, layer])
-    make = {"dense": np.array, "ragged": tf.RaggedTensor.from_tensor, "sparse": tf.sparse.from_dense}[form]
-    np.testing.assert_array_equal(model(make(np.array([[7]]))), layer.table.lookup([7]))
+    make = {"dense": np.array, "ragged": tf.RaggedTensor.from_tensor}.get(form, tf.sparse.from_dense)
+    np.testing.assert_array_equal(model(make(np.array([[7], [8]]))), layer.table.lookup([7, 8]))
     with pytest.raises(ValueError, match="do not fit"):
         model(make(np.array([[2**32 + 7]])))
 

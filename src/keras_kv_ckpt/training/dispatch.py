@@ -24,7 +24,7 @@ def looping_in_python(step: Step) -> Step:
     return lambda batches: step(itertools.chain([next(batches)], batches))
 
 
-def direct_on_iterator(step: Step) -> Step:
+def direct_on_iterator(model: keras.Model, step: Step) -> Step:
     """A faster `train_function` or `test_function`, for one step per execution."""
     function = traced_part(step)
     if function is None:
@@ -32,7 +32,7 @@ def direct_on_iterator(step: Step) -> Step:
     replay = _Replay(function, lambda batch: step(iter([batch])))
 
     def direct_step(batches: Iterator[Any]) -> Any:
-        if not isinstance(batches, tf.data.Iterator) or not _runs_graphs():
+        if model.steps_per_execution != 1 or not isinstance(batches, tf.data.Iterator) or not _runs_graphs():
             return step(batches)
         tensors = next_tensors(batches)
         return replay(batches.element_spec, tensors, lambda: as_element(batches, tensors))
@@ -62,18 +62,18 @@ class _Replay:
 
     def __init__(self, function: Any, stock: Step) -> None:
         self._function, self._stock = function, stock
-        self._graph: Step | None = None
-        self._usual: list[Any] = []
+        self._usual: tuple[list[Any], Step | None] = [], None
         self._latest: list[Any] = []
         self._repeats = 0
 
     def __call__(self, structure: Any, tensors: list[tf.Tensor], batch: Callable[[], Any]) -> Any:
         signature = [structure, *((tensor.shape, tensor.dtype) for tensor in tensors)]
-        if self._graph is not None and signature == self._usual:
-            return self._graph(tensors)
+        usual, graph = self._usual
+        if graph is not None and signature == usual:
+            return graph(tensors)
         self._repeats = self._repeats + 1 if signature == self._latest else 0
         self._latest = signature
         # A variant is a ragged, sparse or optional tensor, whose own shape says nothing.
         if self._repeats == _REPEATS and all(tensor.dtype != tf.variant for tensor in tensors):
-            self._usual, self._graph = signature, flat_call(self._function, batch(), tensors)
+            self._usual = signature, flat_call(self._function, batch(), tensors)
         return self._stock(batch())

@@ -112,6 +112,6 @@ def _make_function(name: str, stock: Callable[..., Any], model: keras.Model, for
     elif model.steps_per_execution > 1:
         step = dispatch.looping_in_python(step) if _is_distributed(model) else step
     elif _has_tables(model):
-        step = dispatch.direct_on_iterator(step)
+        step = dispatch.direct_on_iterator(model, step)
     setattr(model, name, step)
     return result

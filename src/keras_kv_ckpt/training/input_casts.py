@@ -20,7 +20,7 @@ def convert(stock: Callable[..., list[Any]], model: keras.Model, given: Sequence
     risky = [i for i in risky if id(model.inputs[i]) in id_inputs]
     if not risky:
         return converted
-    checks = [_is_unchanged(_values(given[i]), _values(converted[i])) for i in risky]
+    checks = [_survives(_values(given[i]), model.inputs[i].dtype) for i in risky]
     messages = [
         f"The input {model.inputs[i].name!r} takes {model.inputs[i].dtype} ids, and was given "
         f"{tf.as_dtype(given[i].dtype).name} ones that are not whole, do not fit or may have lost digits. "
@@ -53,9 +53,9 @@ def _sources_of_ids(model: keras.Model) -> set[int]:
     return sources
 
 
-def _is_unchanged(before: tf.Tensor, after: tf.Tensor) -> tf.Tensor:
-    same = tf.reduce_all(tf.cast(before, tf.int64) == tf.cast(after, tf.int64))
-    return same & ids.are_exact(before) if before.dtype.is_floating else same
+def _survives(values: tf.Tensor, dtype: str) -> tf.Tensor:
+    same = tf.reduce_all(tf.cast(values, tf.int64) == tf.cast(tf.cast(values, dtype), tf.int64))
+    return same & ids.are_exact(values) if values.dtype.is_floating else same
 
 
 def _values(tensor: Any) -> tf.Tensor:

@@ -81,15 +81,10 @@ def _load(
 def _fill_in_bulk(table: KvTable, saved: _SavedSection) -> None:
     starts = [0, *itertools.accumulate(saved.sizes)]
     bulk = table.bulk(saved.name, starts[-1])
-
-    def fill(number: int) -> None:
-        rows, room = saved.read(number), bulk.destination(starts[number], starts[number + 1])
-        room.values[...] = rows.values
-        for name, slot in rows.slots.items():
-            room.slots[name][...] = slot
-        bulk.add(starts[number], rows)
-
-    parallel.each(fill, range(len(saved.sizes)), parallel.cost(starts[-1], table.dim))
+    numbers = range(len(saved.sizes))
+    parallel.each(
+        lambda i: bulk.copy_in(starts[i], saved.read(i)), numbers, parallel.cost(starts[-1], table.dim)
+    )
 
 
 def _fill_by_key(table: KvTable, saved: _SavedSection) -> None:

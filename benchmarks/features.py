@@ -38,7 +38,7 @@ def main() -> None:
             print("s3: skipped, because KV_BENCHMARK_S3_URL names no place to write to", file=sys.stderr)
             continue
         print(name, file=sys.stderr)
-        results[name] = peers.run("benchmarks.wide", f"{FEATURES[name]}.{name}")
+        results[name] = peers.run("benchmarks.each_feature", f"{FEATURES[name]}.{name}")
     rows = [
         (
             what,

@@ -5,4 +5,4 @@ import json
 import sys
 
 module, function = sys.argv[1].split(".")
-print(json.dumps(list(getattr(importlib.import_module(f"benchmarks.wide.{module}"), function)())))
+print(json.dumps(list(getattr(importlib.import_module(f"benchmarks.each_feature.{module}"), function)())))

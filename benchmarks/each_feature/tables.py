@@ -9,7 +9,7 @@ import psutil
 import tensorflow as tf
 
 import keras_kv_ckpt as kv
-from benchmarks.wide.measuring import (
+from benchmarks.each_feature.measuring import (
     LARGE,
     Result,
     known_ids,

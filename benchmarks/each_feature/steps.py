@@ -8,8 +8,8 @@ import tensorflow as tf
 from keras import optimizers
 
 import keras_kv_ckpt as kv
+from benchmarks.each_feature.measuring import LARGE, SMALL, Result, milliseconds, model_with, step, stream
 from benchmarks.fit.contender import NoTable
-from benchmarks.wide.measuring import LARGE, SMALL, Result, milliseconds, model_with, step, stream
 
 
 def _ranks(ids: np.ndarray) -> np.ndarray:

@@ -16,7 +16,7 @@ import numpy as np
 import tensorflow as tf
 
 import keras_kv_ckpt as kv
-from benchmarks.wide.measuring import (
+from benchmarks.each_feature.measuring import (
     LARGE,
     Result,
     batches_of,

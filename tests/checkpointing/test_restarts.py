@@ -166,8 +166,9 @@ def test_a_pass_over_several_epochs_keeps_its_place_in_other_batches(tmp_path, s
 @pytest.mark.parametrize("examples", [48, 45])
 def test_a_later_shuffled_pass_keeps_its_order_in_other_batches(tmp_path, examples):
     for epochs, size, steps in (3, 4, 6), (5, 8, 3), (6, 8, 3):
+        model = new()  # first, because it sets the global seed
         data = tf.data.Dataset.range(examples).shuffle(48, seed=1).map(lambda id: (id, 0.0)).batch(size)
-        fit(model := new(), kv.KvCheckpoint(tmp_path), data=data, steps_per_epoch=steps, epochs=epochs)
+        fit(model, kv.KvCheckpoint(tmp_path), data=data, steps_per_epoch=steps, epochs=epochs)
     assert counts_of(model)[:examples] == [3] * examples
 
 
@@ -180,13 +181,11 @@ def test_a_stream_is_not_read_ahead_of_training(tmp_path):
             yield X[:4], Y[:4]
 
     spec = tf.TensorSpec([None], tf.int64), tf.TensorSpec([None], tf.float32)
+    options = tf.data.Options()
+    options.experimental_optimization.inject_prefetch = False
+    data = tf.data.Dataset.from_generator(stream, output_signature=spec).with_options(options)
     note = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: seen.append(len(read)))
-    fit(
-        new(),
-        kv.KvCheckpoint(tmp_path),
-        note,
-        data=tf.data.Dataset.from_generator(stream, output_signature=spec),
-    )
+    fit(new(), kv.KvCheckpoint(tmp_path), note, data=data)
     assert seen == list(range(1, 13))
 
 

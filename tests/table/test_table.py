@@ -223,3 +223,12 @@ def test_a_child_forked_while_pages_are_touched_can_grow():
             os.wait()
     """)
     assert printed.strip() == str(1 << 17)
+
+
+def test_waiting_keys_bring_their_counts_once_min_count_is_lowered():
+    table = KvTable(1, min_count=3)
+    table.update([7], [[1]], rules.sgd(1.0))
+    table.min_count = 1
+    table.update([7], [[1]], rules.sgd(1.0))
+    assert next(table.items()).counts.tolist() == [2]
+    assert not list(table.chunks("waiting"))

@@ -175,6 +175,16 @@ def test_a_call_checks_the_cast_of_any_kind_of_ids(form):
         model(make(np.array([[2**32 + 7]])))
 
 
+def test_ids_that_the_model_casts_from_floats_raise_once_they_are_too_large():
+    features, layer = keras.Input((2,)), kv.KvEmbedding(1)
+    model = keras.Model(features, layer(keras.ops.cast(features, "int64")[:, 0]))
+    model.compile("sgd", "mse")
+    model.fit(np.array([[2.5, 1e9], [2**24 - 1, 0]]), np.ones(2), verbose=0)
+    with pytest.raises(ValueError, match="have passed through float32"):
+        model.fit(np.array([[2**24, 0], [2**24 + 1, 0]]), np.ones(2), verbose=0)
+    assert sorted(layer.table.keys()) == [2, 2**24 - 1]
+
+
 @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
 def test_mixed_precision(policy):
     keras.config.set_dtype_policy(policy)

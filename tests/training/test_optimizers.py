@@ -191,7 +191,7 @@ def test_optimizers_that_take_turns_raise():
     gradient = tf.IndexedSlices(tf.ones((1, 2)), tf.constant([7]))
     first.apply([gradient], layer.trainable_weights)
     second.apply([gradient], layer.trainable_weights)
-    with pytest.raises(ValueError, match="keeps the slots of only one"):
+    with pytest.raises(ValueError, match="keeps the state of only one"):
         first.apply([gradient], layer.trainable_weights)
     opt.Adam().apply([gradient], layer.trainable_weights)  # the refusal has cost nothing
     assert layer.table.counts(7) == 3
@@ -254,3 +254,13 @@ def test_each_optimizer_by_name_moves_the_rows(name):
     model.compile(name, "mse", run_eagerly=True)
     fit(model, steps=1)
     assert (layer.table.lookup(KEYS) != start).any(axis=1).all()
+
+
+def test_optimizers_that_accumulate_cannot_take_turns():
+    layer = kv.KvEmbedding(1)
+    first, second = (keras.optimizers.SGD(gradient_accumulation_steps=2) for _ in range(2))
+    gradient = tf.IndexedSlices(tf.ones((1, 1)), tf.constant([7], tf.int64))
+    first.apply([gradient], layer.trainable_weights)
+    second.apply([gradient], layer.trainable_weights)
+    with pytest.raises(ValueError, match="trained by another optimizer"):
+        first.apply([gradient], layer.trainable_weights)

@@ -30,7 +30,7 @@ def _is_split_by_example(dataset: tf.data.Dataset) -> bool:
     try:  # `AUTO` splits by file where it can, and only trying tells
         tf.raw_ops.AutoShardDataset(
             input_dataset=tf.data.experimental.to_variant(dataset),
-            num_workers=1,
+            num_workers=2,
             index=0,
             auto_shard_policy=_Policy.FILE,
             output_types=[tf.variant] * len(specs),

@@ -27,12 +27,28 @@ def is_on_tape(tensor: tf.Tensor) -> bool:
     return bool(record.should_record_backprop([tensor]))
 
 
+def graphs_around(graph: tf.Graph | None) -> list[tf.Graph | None]:
+    """`graph`, and then those that it is traced inside of."""
+    graphs = [graph]
+    while (outer := getattr(graphs[-1], "outer_graph", None)) is not None:
+        graphs.append(outer)
+    return graphs
+
+
 def is_tracing_dataset() -> bool:
     """Whether this is a function for `Dataset.map` or the like, or one inside it."""
-    graph = tf.compat.v1.get_default_graph()
-    while graph is not None and not getattr(graph, "name", "").startswith("Dataset_"):
-        graph = getattr(graph, "outer_graph", None)
-    return graph is not None
+    graphs = graphs_around(tf.compat.v1.get_default_graph())
+    return any(getattr(graph, "name", "").startswith("Dataset_") for graph in graphs)
+
+
+def control_flow_around(tensor: tf.Tensor) -> tf.Graph | None:
+    """The branch of a `tf.cond` or the body of a `tf.while_loop` that `tensor` is in."""
+    return tensor.graph if tf.is_symbolic_tensor(tensor) and tensor.graph.is_control_flow_graph else None
+
+
+def captured(graph: tf.Graph, tensor: tf.Tensor) -> tf.Tensor:
+    """What stands for an outer `tensor` inside a function's graph."""
+    return graph.capture(tensor)
 
 
 def replace_input(op: tf.Operation, position: int, tensor: tf.Tensor) -> None:

@@ -190,7 +190,7 @@ class KvTable(TableState):
             self.check_usable()
             self.set_slots(step.slots)
             self.clock += 1
-            if self.min_count > 1:
+            if self.min_count > 1 or len(self._stores["waiting"]):  # from a run with a higher one
                 gradient = self._admit(gradient)
             self._run(self._stores["rows"], gradient, step)
             self._trim()

@@ -1,6 +1,5 @@
-"""Follows the calls of models: which one is running, and the types of its arguments, which Keras forgets."""
+"""Remembers what models are called with, because Keras keeps the shapes but not the types."""
 
-import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -11,22 +10,8 @@ import tensorflow as tf
 
 from keras_kv_ckpt.internals.layers import is_inferring_shapes
 from keras_kv_ckpt.training import serving
-from keras_kv_ckpt.training.variable import KvVariable
 
 _arguments: weakref.WeakKeyDictionary[keras.Layer, tuple[Any, ...]] = weakref.WeakKeyDictionary()
-
-
-class _Running(threading.local):
-    def __init__(self) -> None:
-        self.models: list[keras.Model] = []
-
-
-_running = _Running()
-
-
-def tables_in_running_model() -> int:
-    """How many tables the outermost model has that this thread is calling."""
-    return len(KvVariable.all_in(_running.models[0])) if _running.models else 0
 
 
 def arguments_of(model: keras.Layer) -> tuple[Any, ...] | None:
@@ -38,11 +23,7 @@ def arguments_of(model: keras.Layer) -> tuple[Any, ...] | None:
 
 
 def record(stock: Callable[..., Any], model: keras.Model, *args: Any, **kwargs: Any) -> Any:
-    _running.models.append(model)
-    try:
-        outputs = stock(model, *args, **kwargs)
-    finally:
-        _running.models.pop()
+    outputs = stock(model, *args, **kwargs)
     if serving.lookup() is None and not is_inferring_shapes():
         _note(model, args, any(value is not None for name, value in kwargs.items() if name != "training"))
     return outputs

@@ -12,7 +12,16 @@ from keras_kv_ckpt.distribute.workers import lost_worker
 from keras_kv_ckpt.internals.fitting import build_from_one_replica
 from keras_kv_ckpt.internals.layers import INPUT_CONVERSION
 from keras_kv_ckpt.internals.saving import open_archived_weights_with
-from keras_kv_ckpt.training import archives, calls, dispatch, host, input_casts, optimizer_hook, stock_saving
+from keras_kv_ckpt.training import (
+    archives,
+    calls,
+    dispatch,
+    host,
+    input_casts,
+    optimizer_hook,
+    running,
+    stock_saving,
+)
 from keras_kv_ckpt.training.checkpointing import fit_hook
 from keras_kv_ckpt.training.variable import KvVariable
 
@@ -22,6 +31,7 @@ def install() -> None:
     _wrap(keras.Optimizer, "apply", optimizer_hook.apply)
     _wrap(keras.optimizers.LossScaleOptimizer, "apply", optimizer_hook.apply_with_loss_scale)
     _wrap(keras.Model, "__call__", calls.record)
+    _wrap(keras.Model, "__call__", running.call)
     _wrap(*INPUT_CONVERSION, input_casts.convert)
     _wrap(keras.Layer, "set_weights", _set_weights)
     _wrap(keras.Model, "get_state_tree", _refuse_state_tree)

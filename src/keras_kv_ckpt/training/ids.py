@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import tensorflow as tf
 
@@ -11,6 +12,17 @@ from keras_kv_ckpt.training import host, serving
 
 # From here on a float may be another integer, rounded. Half precision has 257 arrive as 256.
 _EXACT_BELOW = {tf.float32: 2**24, tf.float64: 2**53, tf.float16: 0, tf.bfloat16: 0}
+_KEEP_VALUES = {
+    "Cast",
+    "ExpandDims",
+    "GatherV2",
+    "Identity",
+    "Reshape",
+    "Slice",
+    "Squeeze",
+    "StridedSlice",
+    "Unpack",
+}
 
 
 def to_keys(ids: tf.Tensor, mask_zero: bool, layer_name: str) -> tf.Tensor:
@@ -20,10 +32,25 @@ def to_keys(ids: tf.Tensor, mask_zero: bool, layer_name: str) -> tf.Tensor:
     if ids.dtype == tf.uint64:
         return tf.bitcast(ids, tf.int64)
     if ids.dtype.is_integer:
-        return tf.cast(ids, tf.int64)
+        return _from_integers(ids, layer_name)
     if ids.dtype.is_floating:
         return _from_floats(ids, layer_name)
     raise TypeError(f"The ids of {layer_name!r} must be integers or strings. Received: {ids.dtype.name}")
+
+
+def _from_integers(ids: tf.Tensor, layer_name: str) -> tf.Tensor:
+    """A model may cast floats to ids itself, when their digits are lost already."""
+    source, keys = ids, tf.cast(ids, tf.int64)
+    while tf.is_symbolic_tensor(source) and source.op.type in _KEEP_VALUES and source.dtype.is_integer:
+        source = source.op.inputs[0]
+    if not source.dtype.is_floating:
+        return keys
+    message = (
+        f"The ids of {layer_name!r} have passed through {source.dtype.name}, and are so large that they may "
+        'have lost digits. Give them an input of their own, as `keras.Input(..., dtype="int64")`.'
+    )
+    limit = 2 ** (ml_dtypes.finfo(source.dtype.as_numpy_dtype).nmant + 1)
+    return keys + zero_if_all([tf.reduce_all((-limit < keys) & (keys < limit))], [message])
 
 
 def _from_floats(ids: tf.Tensor, layer_name: str) -> tf.Tensor:

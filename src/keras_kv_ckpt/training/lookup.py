@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from keras_kv_ckpt.internals.graphs import control_flow_around
 from keras_kv_ckpt.table.table import KvTable
 from keras_kv_ckpt.training import host, serving, waves
 from keras_kv_ckpt.training.variable import KvVariable
@@ -39,7 +40,7 @@ def _with_gradient(
     anchor: KvVariable, result: tf.Tensor, keys: tf.Tensor, per_key: Callable[[tf.Tensor], tf.Tensor]
 ) -> tf.Tensor:
     shape, path = (1, anchor.table.dim), anchor.path
-    branch = result.graph if tf.is_symbolic_tensor(result) and result.graph.is_control_flow_graph else None
+    branch = control_flow_around(result)
     if branch is not None and not anchor.trainable:
         return result
 

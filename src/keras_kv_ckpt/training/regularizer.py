@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 
 from keras_kv_ckpt.distribute import replicas
-from keras_kv_ckpt.internals.graphs import is_on_tape
+from keras_kv_ckpt.internals.graphs import graphs_around, is_on_tape
 from keras_kv_ckpt.internals.layers import is_inferring_shapes
 from keras_kv_ckpt.table.gradient import Distinct
 from keras_kv_ckpt.table.rows import Ints, Keys
@@ -85,7 +85,4 @@ def _current_graph() -> tf.Graph | None:
 
 def _graphs_around(tensor: tf.Tensor) -> list[tf.Graph | None]:
     """Its own graph, which is `None` for an eager tensor, and then the outer ones."""
-    graphs = [tensor.graph if tf.is_symbolic_tensor(tensor) else None]
-    while (outer := getattr(graphs[-1], "outer_graph", None)) is not None:
-        graphs.append(outer)
-    return graphs
+    return graphs_around(tensor.graph if tf.is_symbolic_tensor(tensor) else None)

@@ -53,10 +53,10 @@ class KvVariable(WatchedVariable):
         return [weight for weight in layer.weights if isinstance(weight, KvVariable)]
 
     def check_slot_owner(self, optimizer: keras.Optimizer, slots: Mapping[str, float]) -> None:
-        if slots and optimizer in self._former_owners:
+        if (slots or optimizer.gradient_accumulation_steps) and optimizer in self._former_owners:
             raise ValueError(
                 f"The table {self.path!r} has been trained by another optimizer since {optimizer.name!r} "
-                "last did, and it keeps the slots of only one. Compile with a new optimizer, or give the "
+                "last did, and it keeps the state of only one. Compile with a new optimizer, or give the "
                 "layer one for good with `KvEmbedding(..., optimizer=...)`."
             )
 

@@ -14,10 +14,10 @@ import tensorflow as tf
 
 from keras_kv_ckpt.distribute.sharding import fetch_from_owners
 from keras_kv_ckpt.distribute.workers import Workers
-from keras_kv_ckpt.internals.graphs import is_stateful, is_tracing_dataset, replace_input
+from keras_kv_ckpt.internals.graphs import captured, is_stateful, is_tracing_dataset, replace_input
 from keras_kv_ckpt.table.rows import Floats, Keys
 from keras_kv_ckpt.table.table import KvTable, each_table
-from keras_kv_ckpt.training import calls, host
+from keras_kv_ckpt.training import host, running
 from keras_kv_ckpt.training.variable import KvVariable
 
 _MAX_ROOM = 32
@@ -40,7 +40,7 @@ def fetch(anchor: KvVariable, keys: tf.Tensor) -> tf.Tensor:
         wave = None
     if wave is None or not wave.can_take(keys):
         # An empty place costs microseconds, and a further exchange milliseconds.
-        expected = 3 * len(wave.tables) if wave else max(calls.tables_in_running_model(), 2)
+        expected = 3 * len(wave.tables) if wave else max(running.tables_in_running_model(), 2)
         room = _MAX_ROOM if anchor.workers.count > 1 else expected
         wave = _tracing.wave = _Wave(anchor.workers, min(room, _MAX_ROOM))
     return wave.add(anchor.table, keys)
@@ -67,7 +67,7 @@ class _Wave:
         self.workers, self.tables, self.graph = workers, tables, tf.compat.v1.get_default_graph()
         self._rows = host.read(callback, [no_ids] * room, [tf.float32] * room, alone=workers.count > 1)
         self._callback = self._rows[0].op.inputs[0].op
-        self._turn = self.graph.capture(host.turn()).name
+        self._turn = captured(self.graph, host.turn()).name
         self._seen = len(self.graph.get_operations())
         self._waiting = {rows.op.name for rows in self._rows}
         self._waiting_resources: set[str | None] = {None} if is_stateful(self._callback) else set()

@@ -116,3 +116,57 @@ def test_coalesced_children_merge_into_one_table(tmp_path):
     rows = rows_in(table)
     assert rows.keys.tolist() == [1, 2, 2**52 + 2, 2**52 + 3]
     np.testing.assert_array_equal(rows.values, rows_of([1, 2, 2, 3]))
+
+
+OPTIMIZERS = {
+    "sgd": lambda: keras.optimizers.SGD(momentum=0.9),
+    "adam": keras.optimizers.Adam,
+    "rmsprop": lambda: keras.optimizers.RMSprop(momentum=0.9),
+    "adamax": keras.optimizers.Adamax,
+    "adagrad": keras.optimizers.Adagrad,
+    "ftrl": keras.optimizers.Ftrl,
+    "adadelta": keras.optimizers.Adadelta,
+    "lion": keras.optimizers.Lion,
+}
+
+
+def save_trained(optimizer, path):
+    model, _ = model_of("t", OPTIMIZERS[optimizer]())
+    model.train_on_batch(np.array([7, 8]), np.ones((2, 4)))
+    kv.save(model, path)
+    return kv.open_checkpoint(path)
+
+
+@pytest.mark.parametrize("format", ["keras-kv-ckpt", "tfra", "parquet"])
+@pytest.mark.parametrize(
+    ("writer", "slots"),
+    [
+        ("sgd", ["momentum"]),
+        ("adam", ["momentum", "velocity"]),
+        ("rmsprop", ["velocity", "momentum"]),
+        ("adamax", ["momentum", "norm"]),
+        ("adagrad", ["accumulator"]),
+        ("ftrl", ["accumulator", "linear"]),
+        ("adadelta", ["accumulated_grad", "accumulated_delta_var"]),
+    ],
+)
+def test_slots_without_an_owner_go_only_to_their_kind_of_optimizer(tmp_path, format, writer, slots):
+    kv.write_checkpoint(Source(slots, t=[1, 2]), tmp_path, format)
+    for name, optimizer in OPTIMIZERS.items():
+        report = kv.warm_start(model_of("t", optimizer())[0], tmp_path)
+        assert report.loaded[1:] == tuple(f"t:{slot}" for slot in slots if name == writer)
+
+
+def test_unknown_slots_do_not_stand_in_the_way(tmp_path):
+    kv.write_checkpoint(Source(["mine", "momentum", "velocity"], t=[1, 2]), tmp_path)
+    report = kv.warm_start(model_of("t", keras.optimizers.Adam(amsgrad=True))[0], tmp_path)
+    assert (report.loaded, report.unused) == (("t", "t:momentum", "t:velocity"), ("t:mine",))
+
+
+def test_lions_slot_is_not_written_as_another_optimizers(tmp_path):
+    lion, sgd = (save_trained(name, tmp_path / name) for name in ("lion", "sgd"))
+    for format in ("tfra", "tfra-tf1", "deeprec", "easyrec"):
+        with pytest.raises(kv.CheckpointError, match="`slots=False`"):
+            kv.write_checkpoint(lion, tmp_path / format, format)
+        kv.write_checkpoint(lion, tmp_path / format, format, slots=False)
+    assert kv.write_checkpoint(sgd, tmp_path / "out", "tfra").table("t").slots == ("momentum",)

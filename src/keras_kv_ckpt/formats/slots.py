@@ -60,6 +60,32 @@ _KERAS_2 = {
     ("accumulated_grad", "accumulated_delta_var"): ("accum_grad", "accum_var"),
 }
 
+# The row rules that other systems have, by the slots that tell them apart. The first that fits counts.
+_RULES = {
+    "linear": ("ftrl",),
+    "accumulator": ("adagrad",),
+    "accumulated_grad": ("adadelta",),
+    "accumulated_delta_var": ("adadelta",),
+    "norm": ("adamax",),
+    "average_gradient": ("rmsprop",),
+    "velocity_hat": ("adam",),
+}
+
+
+def rules_behind(slots: Sequence[str]) -> tuple[str, ...]:
+    """The row rules that a table's slots stand for, where nothing says whose they are."""
+    for slot, rules in _RULES.items():
+        if slot in slots:
+            return rules
+    match [slot for slot in slots if slot in ("momentum", "velocity")]:
+        case ["momentum"]:
+            return ("sgd",)
+        case ["momentum", "velocity"]:
+            return ("adam", "nadam")
+        case ["velocity", *_]:
+            return ("rmsprop",)
+    return ()
+
 
 def initial_value(slot: str) -> float:
     """What Keras's optimizers start a slot with, by default."""

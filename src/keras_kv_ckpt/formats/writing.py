@@ -6,6 +6,7 @@ from dataclasses import replace
 from keras_kv_ckpt.checkpoint import rewrite
 from keras_kv_ckpt.checkpoint.base import Checkpoint, Share
 from keras_kv_ckpt.checkpoint.manifest import FORMAT, ID
+from keras_kv_ckpt.checkpoint.native import NativeCheckpoint
 from keras_kv_ckpt.checkpoint.retention import remove_checkpoint
 from keras_kv_ckpt.checkpoint.storage import Location, PathLike, locate
 from keras_kv_ckpt.errors import CheckpointError, whole_number
@@ -22,6 +23,7 @@ from keras_kv_ckpt.formats.opening import open_checkpoint
 from keras_kv_ckpt.formats.parquet import SUFFIX, import_pyarrow
 from keras_kv_ckpt.formats.parquet import writer as parquet
 from keras_kv_ckpt.formats.parquet.reader import open_files
+from keras_kv_ckpt.formats.slots import rules_behind
 from keras_kv_ckpt.formats.tfra import writer as tfra
 from keras_kv_ckpt.formats.tfra.files import SHARD, TABLE_FILE
 from keras_kv_ckpt.formats.tfra.reader import FOLDER_NAME
@@ -83,6 +85,8 @@ def write_checkpoint(
     names, location = listed_names(source, tables), locate(destination)
     if not names and format != FORMAT:
         raise CheckpointError(f"{source.path} has no tables to write.")
+    if slots and format not in (FORMAT, "parquet") and isinstance(source, NativeCheckpoint):
+        _refuse_misread_slots(source, names, format)
     selection = _Selection(source, names, slots)
     job = Job(selection, location, shards, progress or (lambda rows: None))
     folder = Folder(location)
@@ -151,6 +155,17 @@ class _Selection(Checkpoint):
 
 def _fits_one_file(job: Job, folder: Folder) -> bool:
     return len(job.source.tables) == 1 and job.shards in (None, 1) and not (folder.files or folder.folders)
+
+
+def _refuse_misread_slots(source: NativeCheckpoint, names: list[str], format: str) -> None:
+    """Other systems tell slots by their names, and would take Lion's `momentum` for that of SGD."""
+    for name in names:
+        owner, slots = source.training.get("slot_owners", {}).get(name), source.table(name).slots
+        if slots and owner and owner["rule"] not in rules_behind(slots):
+            raise CheckpointError(
+                f"The slots of {name!r} are those of {owner['rule']}, which {format} would take for another "
+                "optimizer's. Pass `slots=False` to write rows only."
+            )
 
 
 def _refuse_own_source(source: Checkpoint, folder: Location, replaced: Iterable[staging.Path]) -> None:

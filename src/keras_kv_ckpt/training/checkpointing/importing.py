@@ -13,6 +13,7 @@ from keras_kv_ckpt.checkpoint.parallel import ordered_map
 from keras_kv_ckpt.checkpoint.spill import first_repeat
 from keras_kv_ckpt.errors import CheckpointError
 from keras_kv_ckpt.formats.foreign import ForeignCheckpoint, Unjoined, read_filled
+from keras_kv_ckpt.formats.slots import rules_behind
 from keras_kv_ckpt.table import parallel
 from keras_kv_ckpt.table.keys import as_keys
 from keras_kv_ckpt.table.rows import Floats, Keys, Rows
@@ -139,10 +140,11 @@ class TableImport:
 
     def _slots_mean_the_same(self) -> bool:
         """SGD and Adam both have a `momentum`, but Adam would take huge steps from that of SGD."""
-        if self._trainer is None or not isinstance(self._checkpoint, NativeCheckpoint):
-            return True
-        owner = Record.of(self._checkpoint).slot_owners.get(self.source)
-        return owner is None or owner.rule == row_rules.rule_of(self._trainer).__name__
+        if self._trainer is None:
+            return False
+        rule, saved = row_rules.rule_of(self._trainer).__name__, self._checkpoint
+        owner = Record.of(saved).slot_owners.get(self.source) if isinstance(saved, NativeCheckpoint) else None
+        return rule in rules_behind(saved.table(self.source).slots) if owner is None else rule == owner.rule
 
     def _rows(self) -> Iterator[Rows]:
         return self._own(lambda share: read_filled(self._checkpoint, self.source, share, self.slots))

@@ -71,7 +71,7 @@ def warm_start(
     print(kv.warm_start(model, "old-ckpt", tables={"users": "user_id"}))
     ```
 
-    A compiled model also gets the saved slots of its rows, unless they are known to be from another kind of
+    A compiled model also gets the saved slots of its rows, unless they are from another kind of
     optimizer. The step and the optimizer's other state stay as they are. Rows count as just updated. With
     several workers, all must call it.
 

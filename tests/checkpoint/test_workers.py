@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from keras_kv_ckpt import CheckpointError
+from keras_kv_ckpt.checkpoint.base import Share
 from keras_kv_ckpt.checkpoint.directory import list_checkpoints, open_native
 from keras_kv_ckpt.checkpoint.rewrite import write_checkpoint
 from keras_kv_ckpt.checkpoint.storage import LocalLocation
@@ -144,3 +145,16 @@ def test_negative_keys_go_from_four_shards_to_their_owners_among_three(tmp_path)
     tables = Cluster(tmp_path, 3, cluster.save()).tables
     assert state(*tables) == state(*cluster.tables)
     assert [set(owners_of(table.keys(), 3)) for table in tables] == [{0}, {1}, {2}]
+
+
+def test_many_admissions_on_one_worker_do_not_fail_the_save(tmp_path):
+    cluster, keys = Cluster(tmp_path, 2, min_count=2), np.arange(1_000_000)
+    for worker, table in enumerate(cluster.tables):
+        table.worker, table.num_workers = worker, 2
+    cluster.train(keys)
+    cluster.train(keys[200_000:])
+    cluster.save()
+    cluster.train(keys[owners_of(keys, 2) == 0][:70_000])  # more removals than its waiting keys' log holds
+    saved = cluster.save()
+    assert saved.tables["t"].rows == 870_000
+    assert sum(len(rows) for rows in saved.read_waiting("t", Share())) == 130_000

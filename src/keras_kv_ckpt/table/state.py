@@ -141,6 +141,8 @@ class TableState:
             store = self._stores["rows"]
             if since is None or since < store.oldest_mark or since not in self._changes_at:
                 return None
+            if self.num_workers > 1 and since < self._stores["waiting"].oldest_mark:
+                return None  # the waiting keys would be whole on this worker, but perhaps not on the others
             return int(store.state[CHANGES]) - self._changes_at[since]
 
     @contextlib.contextmanager

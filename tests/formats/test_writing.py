@@ -1,3 +1,6 @@
+import contextlib
+import itertools
+
 import numpy as np
 import pytest
 
@@ -169,16 +172,20 @@ def test_a_failed_write_changes_nothing(tmp_path, format):
 def test_a_write_that_stops_among_the_moves_does_not_look_whole(tmp_path, monkeypatch, format):
     move = LocalLocation.move_to
 
+    def die(*_):
+        raise KeyboardInterrupt
+
     def move_some(self, target):
         if "last" in target.name or target.name == "checkpoint":
-            raise KeyboardInterrupt
+            patch.setattr(LocalLocation, "remove", die)  # so nothing is undone either
+            die()
         move(self, target)
 
     with monkeypatch.context() as patch:
         patch.setattr(LocalLocation, "move_to", move_some)
         with pytest.raises(KeyboardInterrupt):
             kv.write_checkpoint(Source(first=KEYS, last=KEYS), tmp_path, format)
-    for path in (tmp_path, *tmp_path.iterdir()):
+    for path in (tmp_path, *tmp_path.glob("[!.]*")):
         with pytest.raises(kv.CheckpointError, match="was interrupted"):
             kv.open_checkpoint(path)
     assert list(kv.write_checkpoint(Source(new=[1]), tmp_path, format, overwrite=True).tables) == ["new"]
@@ -274,3 +281,24 @@ def test_any_lost_part_of_ours_is_noticed(tmp_path):
         file.unlink()
     with pytest.raises(kv.CheckpointError, match=r"part-1\.key is missing"):
         kv.open_checkpoint(tmp_path)
+
+
+@pytest.mark.parametrize("format", FOREIGN)
+def test_whichever_move_fails_the_old_files_stay(tmp_path, monkeypatch, format):
+    kv.write_checkpoint(Source(old=[1], both=[2]), tmp_path, format)
+    before, move = contents(tmp_path), LocalLocation.move_to
+
+    def fail_once(self, target):
+        if next(countdown) == 0:
+            raise kv.CheckpointError("no room")
+        move(self, target)
+
+    monkeypatch.setattr(LocalLocation, "move_to", fail_once)
+    for moves in itertools.count():
+        countdown = itertools.count(moves, -1)
+        with contextlib.suppress(kv.CheckpointError):
+            written = kv.write_checkpoint(Source(both=[3], new=[4]), tmp_path, format, overwrite=True)
+            break
+        assert contents(tmp_path) == before
+    assert sorted(written.tables) == ["both", "new"]
+    assert not list(tmp_path.glob(".*"))

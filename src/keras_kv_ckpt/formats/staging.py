@@ -8,6 +8,7 @@ import re
 import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import groupby
 
 from keras_kv_ckpt.checkpoint.parallel import ordered_map
 from keras_kv_ckpt.checkpoint.storage import Location
@@ -19,6 +20,7 @@ STAGE = re.compile(r"\.kv-ckpt-[0-9a-f]{12}")
 
 Path = tuple[str, ...]
 """A file within a folder."""
+Move = tuple[Location, Location]
 
 
 @contextmanager
@@ -28,30 +30,62 @@ def staged(destination: Location, replaced: Sequence[Path] = (), marked: bool = 
     One file alone need not be `marked`.
     """
     is_new = not destination.names() and not destination.exists()
-    stage = destination / f".kv-ckpt-{secrets.token_hex(6)}"
+    stage = _hidden_in(destination)
     try:
         (stage / INCOMPLETE).publish(b"")
         yield stage
         if not (stage / INCOMPLETE).exists():
             raise CheckpointError(f"Another process has written to {destination} meanwhile.")
-        (stage / INCOMPLETE).remove()
-        new = files_in(Folder(stage))
+        new = [path for path in files_in(Folder(stage)) if path != (INCOMPLETE,)]
         _refuse_collisions(destination, set(new) - set(replaced))
         if marked:
-            (destination / INCOMPLETE).publish(b"")
-            remove(destination, replaced)  # a lone file is replaced by its move, in one step
-        for rank in sorted(set(map(_rank, new))):
-            paths = [path for path in new if _rank(path) == rank]
-            list(
-                ordered_map(lambda path: at(stage, path).move_to(at(destination, path)), paths, stage.threads)
-            )
-        if marked:
-            (destination / INCOMPLETE).remove()
+            _exchange(stage, new, destination, replaced)
+        else:
+            for path in new:  # a lone file is replaced by its move, in one step
+                at(stage, path).move_to(at(destination, path))
     finally:
         with suppress(CheckpointError):  # what is left is hidden, and the next write removes it
             clear(stage)
             if is_new:
                 destination.remove_if_empty()
+
+
+def _hidden_in(destination: Location) -> Location:
+    return destination / f".kv-ckpt-{secrets.token_hex(6)}"
+
+
+def _exchange(stage: Location, new: Sequence[Path], destination: Location, old: Sequence[Path]) -> None:
+    """Moves the old files aside and the new ones in. If that cannot be undone, the old ones stay aside."""
+    aside, marker = _hidden_in(destination), destination / INCOMPLETE
+    waves = [*reversed(_waves(old, destination, aside)), *_waves(new, stage, destination)]
+    was_complete = not marker.exists()
+    begun: list[Move] = []
+    try:
+        (stage / INCOMPLETE).move_to(marker)
+        for wave in waves:
+            begun += wave
+            list(ordered_map(lambda move: move[0].move_to(move[1]), wave, stage.threads))
+    except BaseException:
+        for source, target in reversed(begun):
+            if source.exists():
+                target.remove()  # an object store may have copied it already
+            else:
+                target.move_to(source)
+        _remove_empty_folders(destination, new)
+        clear(aside)
+        if was_complete:
+            marker.remove()
+        raise
+    _remove_empty_folders(destination, old)
+    marker.remove()
+    with suppress(CheckpointError):
+        clear(aside)
+
+
+def _waves(paths: Sequence[Path], source: Location, target: Location) -> list[list[Move]]:
+    """The moves that may go on at once, in the order in which their files must appear."""
+    waves = groupby(sorted(set(paths), key=_rank), _rank)
+    return [[(at(source, path), at(target, path)) for path in wave] for _, wave in waves]
 
 
 def files_in(folder: Folder) -> list[Path]:
@@ -71,6 +105,10 @@ def clear(stage: Location) -> None:
 def remove(folder: Location, paths: Sequence[Path]) -> None:
     for path in sorted(paths, key=_rank, reverse=True):
         at(folder, path).remove()
+    _remove_empty_folders(folder, paths)
+
+
+def _remove_empty_folders(folder: Location, paths: Sequence[Path]) -> None:
     for inner in sorted({path[:depth] for path in paths for depth in range(1, len(path))}, reverse=True):
         at(folder, inner).remove_if_empty()
 

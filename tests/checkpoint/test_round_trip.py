@@ -184,3 +184,16 @@ print(sum(map(len, copy.read("t"))), copy.dense()["w"].dtype, heavy)
     assert (
         subprocess.check_output([sys.executable, "-c", script, tmp_path], text=True) == "2 bfloat16 set()\n"
     )
+
+
+@pytest.mark.parametrize("name", ["my ckpt", "modèle::[1] #?", "a%20b"])
+def test_a_file_url_is_decoded(tmp_path, name):
+    save(Writer((tmp_path / name).as_uri()), new_table([1]))
+    assert [folder.name for folder in tmp_path.iterdir()] == [name]
+
+
+def test_a_file_url_that_also_names_a_folder_as_it_stands_is_refused(tmp_path):
+    save(Writer(tmp_path / "my%20runs" / "a"), new_table([1]))
+    for run in ("a", "b"):
+        with pytest.raises(CheckpointError, match="my%20runs exists"):
+            Writer((tmp_path / "my runs" / run).as_uri())

@@ -1,9 +1,11 @@
 """Files on any store that fsspec reaches."""
 
 import posixpath
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
+from urllib.parse import unquote
 
 from fsspec import AbstractFileSystem
 from fsspec.core import url_to_fs
@@ -11,6 +13,8 @@ from fsspec.implementations.local import LocalFileSystem
 
 from keras_kv_ckpt.checkpoint.storage import ABSENT, UNFINISHED, Location, Write, locate
 from keras_kv_ckpt.errors import CheckpointError, missing_extra
+
+_UP_TO_FIRST_ESCAPED_NAME = re.compile(r".*?%[0-9A-Fa-f]{2}[^/]*")
 
 
 class RemoteLocation(Location):
@@ -92,6 +96,8 @@ class RemoteLocation(Location):
         assert isinstance(target, RemoteLocation)
         with target._trying("write", Exception):
             if self._renames():
+                if target.parent._path != self.parent._path:
+                    self._filesystem.makedirs(target.parent._path, exist_ok=True)
                 self._filesystem.mv(self._path, target._path)
             else:
                 self._uncached().cp_file(self._path, target._path)
@@ -116,6 +122,8 @@ class RemoteLocation(Location):
 
 
 def locate_url(url: str) -> Location:
+    if url.startswith("file://"):
+        return _locate_file_url(url)
     try:
         filesystem, path = url_to_fs(url)
     except (ImportError, ValueError, OSError) as error:
@@ -125,3 +133,18 @@ def locate_url(url: str) -> Location:
     if isinstance(filesystem, LocalFileSystem):
         return locate(path)
     return RemoteLocation(filesystem, path.rstrip("/"), url.rstrip("/"))
+
+
+def _locate_file_url(url: str) -> Location:
+    """Decodes what `Path.as_uri` encodes. fsspec does not, so the URL may be meant as it stands."""
+
+    def local(url: str) -> Location:
+        return locate(LocalFileSystem._strip_protocol(url))
+
+    decoded = local(unquote(url, errors="surrogateescape"))
+    if (escaped := _UP_TO_FIRST_ESCAPED_NAME.match(url)) and (literal := local(escaped[0])).exists():
+        raise CheckpointError(
+            f"{url} stands for {decoded}, but with its `%` taken literally, {literal} exists. "
+            "Pass the one that you mean as a plain path, without `file://`."
+        )
+    return decoded

@@ -97,3 +97,12 @@ def test_object_store(tmp_path, s3_url):
     fsspec.filesystem("s3", skip_instance_cache=True).get(s3_url, str(tmp_path / "copy"), recursive=True)
     served = tf.saved_model.load(str(tmp_path / "copy"))
     assert_close(served.serve(EDGES), model(EDGES))
+
+
+def test_on_an_object_store_only_a_failed_upload_is_written_over(s3_url):
+    store = fsspec.filesystem("s3", skip_instance_cache=True)
+    store.pipe({f"{s3_url}/mine/notes.txt": b"mine", f"{s3_url}/failed/variables/variables.index": b""})
+    with pytest.raises(FileExistsError, match=r"holds 'notes\.txt'"):
+        kv.export(lookup_model(), f"{s3_url}/mine")
+    kv.export(lookup_model(), f"{s3_url}/failed")
+    assert store.size(f"{s3_url}/failed/variables/variables.index") > 0

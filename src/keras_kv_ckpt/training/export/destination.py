@@ -30,9 +30,10 @@ def check(destination: Location) -> None:
                 f"{destination} holds an export, and a failed upload over it would leave neither. Export "
                 "each version to a folder of its own."
             )
+        names -= set(_ENTRIES)  # what a failed upload has left
     elif os.path.isfile(destination.url):
         raise FileExistsError(f"{destination} is a file. An export is a folder.")
-    elif names and _GRAPH not in names:
+    if names and _GRAPH not in names:
         raise FileExistsError(
             f"{destination} is no export, and holds {min(names)!r}. Export to a new or an empty folder."
         )

@@ -44,8 +44,9 @@ def open_checkpoint(
     ```
 
     Args:
-        path: A path or fsspec URL. A directory of checkpoints means its newest. For other systems it may
-            also be a prefix, an `.index` file, a SavedModel or the folder of table files.
+        path: A path or fsspec URL. A directory of checkpoints means its newest, or its best if it was
+            written with `save_best_only`. For other systems it may also be a prefix, an `.index` file, a
+            SavedModel or the folder of table files.
         step: Choose the newest checkpoint with this number of training steps.
         dim: The length of a row, for files that do not store it: one number, or one by table.
         key_dtype: `"int64"` or `"int32"`, for TFRA's files if their sizes leave it open. Also by table.

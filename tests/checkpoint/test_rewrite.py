@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 
 from keras_kv_ckpt import CheckpointError
-from keras_kv_ckpt.checkpoint import compare, rewrite, spill
+from keras_kv_ckpt.checkpoint import compare, spill
+from keras_kv_ckpt.checkpoint import rewrite as rewriting
 from keras_kv_ckpt.checkpoint.base import Checkpoint, TableInfo
 from keras_kv_ckpt.checkpoint.compare import differences
 from keras_kv_ckpt.checkpoint.directory import open_native
-from keras_kv_ckpt.checkpoint.rewrite import write_checkpoint
+from keras_kv_ckpt.checkpoint.rewrite import rewrite
 from keras_kv_ckpt.checkpoint.writer import Writer
 from keras_kv_ckpt.table.rows import Rows
 from tests.checkpoint.helpers import DIM, files, load, new_table, records, save, state, train
@@ -35,7 +36,7 @@ class Foreign(Checkpoint):
 @pytest.fixture
 def small_buffers(monkeypatch):
     monkeypatch.setattr(spill, "RUN_BYTES", 200_000)
-    for module in (rewrite, compare):
+    for module in (rewriting, compare):
         monkeypatch.setattr(module, "WINDOW_BYTES", 100_000)
 
 
@@ -43,7 +44,7 @@ def small_buffers(monkeypatch):
 @pytest.mark.parametrize("size", [0, 1, 20_000])
 def test_keys_in_any_order_become_a_checkpoint(tmp_path, small_buffers, size, shards):
     source, done = Foreign(np.random.default_rng(0).integers(-(2**63), 2**63 - 1, size), ages=True), []
-    write_checkpoint(source, tmp_path, num_shards=shards, progress=done.append)
+    rewrite(source, tmp_path, num_shards=shards, progress=done.append)
     checkpoint, rows = open_native(tmp_path), source.rows(source.keys)
     assert (checkpoint.tables, checkpoint.step, checkpoint.pool("t")) == (source.tables, None, None)
     expected = records([Rows(rows.keys, rows.values, rows.slots, np.zeros(size), rows.ages)])
@@ -61,7 +62,7 @@ def test_compacting_keeps_everything(tmp_path, small_buffers):
     notes = {"step": 4, "metadata": {"a": 1}, "training": {"epoch": 2}}
     source = save(writer, table, dense={"w": np.arange(3)}, **notes)
     assert source.parent
-    write_checkpoint(source, tmp_path, num_shards=3, replace=True)
+    rewrite(source, tmp_path, num_shards=3)
     copy = open_native(tmp_path)
     assert files(tmp_path) == [copy.id]
     assert state(load(copy)) == state(table)
@@ -72,15 +73,15 @@ def test_compacting_keeps_everything(tmp_path, small_buffers):
 
 def test_only_the_chosen_tables_are_copied(tmp_path):
     source = save(Writer(tmp_path / "a"), {"x": new_table([1]), "y": new_table([2])})
-    assert list(write_checkpoint(source, tmp_path / "b", tables=["y"]).tables) == ["y"]
+    assert list(rewrite(source, tmp_path / "b", tables=["y"]).tables) == ["y"]
     with pytest.raises(CheckpointError, match="no table 'z'"):
-        write_checkpoint(source, tmp_path / "c", tables=["z"])
+        rewrite(source, tmp_path / "c", tables=["z"])
 
 
 def test_slots_can_be_left_out(tmp_path):
     table = new_table(range(100))
     source = save(Writer(tmp_path / "a"), table, dense={"w": np.arange(3)})
-    copy = write_checkpoint(source, tmp_path / "b", slots=False)
+    copy = rewrite(source, tmp_path / "b", slots=False)
     assert (copy.tables["t"].slots, list(copy.dense())) == ((), ["w"])
     assert records(copy.read("t")) == {
         key: (row, {}, 1, 0) for key, (row, *_) in state(table)["rows"].items()
@@ -89,11 +90,11 @@ def test_slots_can_be_left_out(tmp_path):
 
 def test_duplicate_keys_and_nan_are_refused(tmp_path, small_buffers):
     with pytest.raises(CheckpointError, match="key 17 more than once in table 't'"):
-        write_checkpoint(Foreign([*range(20_000), 17]), tmp_path, num_shards=4)
+        rewrite(Foreign([*range(20_000), 17]), tmp_path, num_shards=4)
     source = Foreign([3])
     source.rows = lambda keys: Rows(keys, np.ones((1, 3)), {"m": np.full((1, 3), np.nan)})
     with pytest.raises(CheckpointError, match="NaN or infinity at key 3"):
-        write_checkpoint(source, tmp_path)
+        rewrite(source, tmp_path)
     assert files(tmp_path) == []
 
 
@@ -106,7 +107,7 @@ def test_differences_between_formats(tmp_path, small_buffers):
         rows.slots["m"][rows.keys == 77, 1] += 1
         return rows
 
-    found = list(differences(write_checkpoint(source, tmp_path), old, "t"))
+    found = list(differences(rewrite(source, tmp_path), old, "t"))
     assert sorted(key for each in found for key in each.added.keys) == [10_000, 10_001, 10_002]
     assert [key for each in found for key in each.changed.keys] == [77]
     assert sorted(key for each in found for key in each.removed) == [0, 1]
@@ -123,7 +124,7 @@ def peak_bytes(action):
 
 def test_converting_holds_no_whole_table(tmp_path, small_buffers):
     source = Foreign(range(100_000), dim=16)
-    peak = peak_bytes(lambda: write_checkpoint(source, tmp_path))
+    peak = peak_bytes(lambda: rewrite(source, tmp_path))
     assert peak < open_native(tmp_path).nbytes / 2
 
 

@@ -176,8 +176,8 @@ def test_reading_needs_neither_tensorflow_nor_numba(tmp_path):
     script = """
 import sys
 from keras_kv_ckpt.checkpoint.directory import open_native
-from keras_kv_ckpt.checkpoint.rewrite import write_checkpoint
-copy = write_checkpoint(open_native(sys.argv[1]), sys.argv[1])
+from keras_kv_ckpt.checkpoint.rewrite import rewrite
+copy = rewrite(open_native(sys.argv[1]), sys.argv[1])
 heavy = {"numba", "tensorflow", "keras"} & set(sys.modules)
 print(sum(map(len, copy.read("t"))), copy.dense()["w"].dtype, heavy)
 """

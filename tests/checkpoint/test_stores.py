@@ -10,7 +10,7 @@ import pytest
 
 from keras_kv_ckpt import CheckpointError
 from keras_kv_ckpt.checkpoint.directory import is_native, list_checkpoints, open_native
-from keras_kv_ckpt.checkpoint.rewrite import write_checkpoint
+from keras_kv_ckpt.checkpoint.rewrite import rewrite
 from keras_kv_ckpt.checkpoint.storage import locate
 from keras_kv_ckpt.checkpoint.writer import Writer
 from keras_kv_ckpt.errors import DamagedCheckpointError
@@ -37,7 +37,7 @@ def test_increments_workers_and_copies(root):
     assert checkpoint.directory == root
     assert state(*Cluster(root, 2, checkpoint).tables) == state(*cluster.tables)
     assert checkpoint.verify() == full.nbytes + checkpoint.nbytes
-    copy = write_checkpoint(checkpoint, root + "/copy", num_shards=2)
+    copy = rewrite(checkpoint, root + "/copy", num_shards=2)
     assert records(open_native(copy.path).read("t")) == state(*cluster.tables)["rows"]
     assert copy.dense()["w"].tolist() == [0, 1, 2, 3]
 

@@ -8,7 +8,7 @@ import pytest
 from keras_kv_ckpt import CheckpointError
 from keras_kv_ckpt.checkpoint.base import Share
 from keras_kv_ckpt.checkpoint.directory import list_checkpoints, open_native
-from keras_kv_ckpt.checkpoint.rewrite import write_checkpoint
+from keras_kv_ckpt.checkpoint.rewrite import rewrite
 from keras_kv_ckpt.checkpoint.storage import LocalLocation
 from keras_kv_ckpt.checkpoint.writer import Writer
 from keras_kv_ckpt.table.keys import owners_of
@@ -56,7 +56,7 @@ def test_a_function_chooses_keys(tmp_path):
 @pytest.mark.parametrize("shards", [1, 3, 16])
 def test_one_worker_of_eight_reads_little_more_than_its_share(tmp_path, monkeypatch, shards):
     source = save(Writer(tmp_path / "a"), new_table(range(200_000)))
-    checkpoint = write_checkpoint(source, tmp_path / "b", num_shards=shards)
+    checkpoint = rewrite(source, tmp_path / "b", num_shards=shards)
     sizes, read_into = [], LocalLocation.read_into
 
     def counting(file, offset, buffers):

@@ -1,14 +1,12 @@
 """Saves under way in this process, so that any use of their directory, and the exit, can wait for them."""
 
 import atexit
-import logging
 import os
 import threading
 from collections.abc import Callable
 
 from keras_kv_ckpt.checkpoint.storage import Location, PathLike, locate
-
-logger = logging.getLogger("keras_kv_ckpt")
+from keras_kv_ckpt.log import logger
 
 _jobs: set["Job"] = set()  # under way, or failed without anyone having been told
 

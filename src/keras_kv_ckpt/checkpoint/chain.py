@@ -4,14 +4,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from numpy.typing import NDArray
 
 from keras_kv_ckpt.checkpoint.base import Changes
 from keras_kv_ckpt.checkpoint.manifest import Manifest
 from keras_kv_ckpt.checkpoint.parallel import ordered_map
 from keras_kv_ckpt.checkpoint.shard import REMOVED, Layout, Piece, ShardFile
 from keras_kv_ckpt.checkpoint.storage import Location
-from keras_kv_ckpt.table.keys import BUCKETS, buckets_of, mix
+from keras_kv_ckpt.table.keys import BUCKETS, Hashes, buckets_of, hashes_of, windows
 from keras_kv_ckpt.table.rows import Keys, Mask, Rows, Section
 
 PIECE_BYTES = 2 << 20
@@ -66,26 +65,20 @@ class _KeySet:
     """Keys as sorted hashes: those of one block are then close together, which keeps searches in cache."""
 
     def __init__(self) -> None:
-        self._hashes: NDArray[np.uint64] = np.empty(0, np.uint64)
+        self._hashes: Hashes = np.empty(0, np.uint64)
 
     def add(self, chunks: Sequence[Keys]) -> None:
         if chunks:
-            added = np.sort(mix(np.concatenate(chunks).view(np.uint64)))
+            added = np.sort(hashes_of(np.concatenate(chunks)))
             self._hashes = np.sort(np.concatenate([self._hashes, added]), kind="stable")
 
     def lacks(self, keys: Keys) -> Mask:
-        hashes = mix(keys.view(np.uint64))
+        hashes = hashes_of(keys)
         nearest = self._hashes.take(np.searchsorted(self._hashes, hashes), mode="clip")
         return np.asarray(nearest != hashes)
 
     def without(self, rows: Rows) -> Rows:
         return rows[np.flatnonzero(self.lacks(rows.keys))] if len(self._hashes) else rows
-
-
-def windows(buckets: range, amount: int, limit: int) -> list[range]:
-    """Cuts `buckets` into runs that hold about `limit` each, of an `amount` spread over all buckets."""
-    width = max(1, BUCKETS * limit // max(1, amount))
-    return [buckets[start : start + width] for start in range(0, len(buckets), width)]
 
 
 def read_changes(links: Sequence[Link], buckets: range) -> Iterator[Changes]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
-from keras_kv_ckpt.checkpoint.background import logger, wait_for_saves
+from keras_kv_ckpt.checkpoint.background import wait_for_saves
 from keras_kv_ckpt.checkpoint.directory import is_checkpoint, survey
 from keras_kv_ckpt.checkpoint.manifest import (
     DENSE,
@@ -23,6 +23,7 @@ from keras_kv_ckpt.checkpoint.native import NativeCheckpoint
 from keras_kv_ckpt.checkpoint.retention import Needed, prune, remove_checkpoint
 from keras_kv_ckpt.checkpoint.storage import Location
 from keras_kv_ckpt.errors import CheckpointError
+from keras_kv_ckpt.log import logger
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,12 @@ from typing import NamedTuple, Protocol, runtime_checkable
 import numpy as np
 
 from keras_kv_ckpt.checkpoint.base import Checkpoint, Share
-from keras_kv_ckpt.checkpoint.chain import read_rows, windows
+from keras_kv_ckpt.checkpoint.chain import read_rows
 from keras_kv_ckpt.checkpoint.native import NativeCheckpoint
 from keras_kv_ckpt.checkpoint.shard import Layout
-from keras_kv_ckpt.checkpoint.spill import WINDOW_BYTES, Spill, first_repeat, hashes_of, stable_order
+from keras_kv_ckpt.checkpoint.spill import WINDOW_BYTES, Spill, first_repeat, stable_order
 from keras_kv_ckpt.errors import CheckpointError
-from keras_kv_ckpt.table.keys import BUCKETS
+from keras_kv_ckpt.table.keys import BUCKETS, hashes_of, windows
 from keras_kv_ckpt.table.rows import Keys, Mask, Rows, Section
 
 

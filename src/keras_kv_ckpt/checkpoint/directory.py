@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from contextlib import suppress
 
-from keras_kv_ckpt.checkpoint.background import logger, wait_for_saves
+from keras_kv_ckpt.checkpoint.background import wait_for_saves
 from keras_kv_ckpt.checkpoint.manifest import FORMAT, ID, MANIFEST, order_of, read_manifest
 from keras_kv_ckpt.checkpoint.native import NativeCheckpoint
 from keras_kv_ckpt.checkpoint.parallel import ordered_map
 from keras_kv_ckpt.checkpoint.storage import Location, MissingFileError, PathLike, locate
 from keras_kv_ckpt.errors import CheckpointError, DamagedCheckpointError, whole_number
+from keras_kv_ckpt.log import logger
 
 
 def survey(directory: Location) -> dict[str, bool]:

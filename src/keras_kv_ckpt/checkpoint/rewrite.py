@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from keras_kv_ckpt.checkpoint.base import Checkpoint
-from keras_kv_ckpt.checkpoint.chain import windows
 from keras_kv_ckpt.checkpoint.commit import Committer, Draft
 from keras_kv_ckpt.checkpoint.compare import Grouped, grouped
 from keras_kv_ckpt.checkpoint.dense import write_dense
@@ -20,42 +19,40 @@ from keras_kv_ckpt.checkpoint.shard import Layout, blocks_of, write_shard
 from keras_kv_ckpt.checkpoint.spill import WINDOW_BYTES
 from keras_kv_ckpt.checkpoint.storage import Location, PathLike, locate
 from keras_kv_ckpt.errors import CheckpointError, whole_number
-from keras_kv_ckpt.table.keys import BUCKETS, owned_buckets
+from keras_kv_ckpt.table.keys import BUCKETS, owned_buckets, windows
 from keras_kv_ckpt.table.rows import SECTIONS, Rows, Section
 
 Progress = Callable[[int], object]
 
 
-def write_checkpoint(
+def rewrite(
     source: Checkpoint,
     directory: PathLike,
     *,
     num_shards: int = 1,
     tables: Iterable[str] | None = None,
     slots: bool = True,
-    replace: bool = False,
     progress: Progress | None = None,
 ) -> NativeCheckpoint:
-    """Adds a full checkpoint with the content of `source` to `directory`, in bounded memory.
+    """Replaces the checkpoints in `directory` by a full one with the content of `source`, in bounded memory.
 
     ```python
-    write_checkpoint(kv.open_checkpoint("ckpt"), "resharded", num_shards=8)
+    rewrite(kv.open_checkpoint("ckpt"), "resharded", num_shards=8)
     ```
 
     Args:
         source: A checkpoint in any format. Another system's is sorted in a temporary file, table by table.
-        directory: Where to write.
+        directory: Where to write. Its checkpoints are removed once the new one is committed.
         num_shards: How many files each table gets. Any number of workers can read any number of shards.
         tables: The names of the tables to copy. By default, all.
         slots: Whether to copy the tables' optimizer slots.
-        replace: Whether to remove the checkpoints that `directory` had, once the new one is committed.
         progress: Called with the number of rows in each chunk that is written.
     """
     num_shards = whole_number("num_shards", num_shards, maximum=BUCKETS)
     names = list(source.tables if tables is None else dict.fromkeys(tables))
     pools = {name: source.pool(name) for name in names}
     committer = Committer(locate(directory))
-    older = survey(committer.directory) if replace else {}
+    older = survey(committer.directory)
     native = source if isinstance(source, NativeCheckpoint) else None
     draft = Draft(
         committer.next_id(),

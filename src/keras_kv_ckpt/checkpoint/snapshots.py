@@ -10,10 +10,10 @@ import numpy as np
 from keras_kv_ckpt.checkpoint.manifest import SavedSection, SavedTable, Shard, shard_name
 from keras_kv_ckpt.checkpoint.parallel import ordered_map
 from keras_kv_ckpt.checkpoint.shard import REMOVED, Blocks, Layout, blocks_of, write_shard
-from keras_kv_ckpt.checkpoint.spill import hashes_of, stable_order
+from keras_kv_ckpt.checkpoint.spill import stable_order
 from keras_kv_ckpt.checkpoint.storage import Location
 from keras_kv_ckpt.errors import CheckpointError
-from keras_kv_ckpt.table.keys import owned_buckets, owners_of
+from keras_kv_ckpt.table.keys import hashes_of, owned_buckets, owners_of
 from keras_kv_ckpt.table.rows import Keys, Rows
 
 if TYPE_CHECKING:

@@ -15,19 +15,11 @@ from keras_kv_ckpt.checkpoint.shard import Layout
 from keras_kv_ckpt.checkpoint.storage import bytes_of
 from keras_kv_ckpt.errors import CheckpointError
 from keras_kv_ckpt.table.aligned import aligned_empty
-from keras_kv_ckpt.table.keys import BUCKETS, bucket_of_hash, mix
+from keras_kv_ckpt.table.keys import BUCKETS, Hashes, bucket_of_hash, hashes_of
 from keras_kv_ckpt.table.rows import Floats, Keys, Rows
 
 RUN_BYTES = 24 << 20
 WINDOW_BYTES = 16 << 20
-
-Hashes = NDArray[np.uint64]
-
-
-def hashes_of(keys: Keys) -> Hashes:
-    """No two keys have the same."""
-    hashes: Hashes = mix(keys.view(np.uint64))
-    return hashes
 
 
 def stable_order(hashes: Hashes) -> NDArray[np.int64]:

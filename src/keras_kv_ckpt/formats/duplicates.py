@@ -6,12 +6,11 @@ from itertools import chain
 import numpy as np
 
 from keras_kv_ckpt.checkpoint.base import Share
-from keras_kv_ckpt.checkpoint.chain import windows
 from keras_kv_ckpt.checkpoint.shard import Layout
 from keras_kv_ckpt.checkpoint.spill import WINDOW_BYTES, Spill, first_repeat
 from keras_kv_ckpt.errors import DamagedCheckpointError
 from keras_kv_ckpt.formats.arrays import Part
-from keras_kv_ckpt.table.keys import BUCKETS
+from keras_kv_ckpt.table.keys import BUCKETS, windows
 from keras_kv_ckpt.table.rows import Keys, Rows
 
 CHUNK_KEYS = 1 << 17

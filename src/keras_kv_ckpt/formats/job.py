@@ -10,11 +10,11 @@ import numpy as np
 from keras_kv_ckpt.checkpoint.base import Checkpoint
 from keras_kv_ckpt.checkpoint.parallel import ordered_map
 from keras_kv_ckpt.checkpoint.shard import Layout
-from keras_kv_ckpt.checkpoint.spill import WINDOW_BYTES, Hashes, Spill, hashes_of
+from keras_kv_ckpt.checkpoint.spill import WINDOW_BYTES, Spill
 from keras_kv_ckpt.checkpoint.storage import Location, bytes_of
 from keras_kv_ckpt.errors import CheckpointError
 from keras_kv_ckpt.formats.hints import Spelling
-from keras_kv_ckpt.table.keys import BUCKETS
+from keras_kv_ckpt.table.keys import BUCKETS, Hashes, hashes_of
 from keras_kv_ckpt.table.rows import Ints, Keys, Rows
 
 

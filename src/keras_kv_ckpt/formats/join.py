@@ -12,14 +12,13 @@ from dataclasses import replace
 import numpy as np
 
 from keras_kv_ckpt.checkpoint.base import Share
-from keras_kv_ckpt.checkpoint.chain import windows
 from keras_kv_ckpt.checkpoint.parallel import ordered_map
 from keras_kv_ckpt.checkpoint.shard import Layout
-from keras_kv_ckpt.checkpoint.spill import WINDOW_BYTES, Spill, hashes_of
+from keras_kv_ckpt.checkpoint.spill import WINDOW_BYTES, Spill
 from keras_kv_ckpt.formats.arrays import ArrayPart, Part
 from keras_kv_ckpt.formats.duplicates import keys_of, refuse_repeats, require_unique, spill_keys
 from keras_kv_ckpt.formats.table import Layers, Table, parts_of
-from keras_kv_ckpt.table.keys import BUCKETS
+from keras_kv_ckpt.table.keys import BUCKETS, hashes_of, windows
 from keras_kv_ckpt.table.rows import Floats, Keys, Rows, chunk_rows
 
 

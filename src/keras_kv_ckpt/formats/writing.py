@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
-from keras_kv_ckpt.checkpoint import rewrite
 from keras_kv_ckpt.checkpoint.base import Checkpoint, Share
 from keras_kv_ckpt.checkpoint.manifest import FORMAT, ID
 from keras_kv_ckpt.checkpoint.native import NativeCheckpoint
 from keras_kv_ckpt.checkpoint.retention import remove_checkpoint
+from keras_kv_ckpt.checkpoint.rewrite import rewrite
 from keras_kv_ckpt.checkpoint.storage import Location, PathLike, locate
 from keras_kv_ckpt.errors import CheckpointError, whole_number
 from keras_kv_ckpt.formats import staging
@@ -111,14 +111,8 @@ def write_checkpoint(
     for name in stages:
         staging.clear(location / name)
     if format == FORMAT:
-        written = rewrite.write_checkpoint(
-            source,
-            location.url,
-            num_shards=shards or 1,
-            tables=names,
-            slots=slots,
-            replace=True,
-            progress=progress,
+        written = rewrite(
+            source, location.url, num_shards=shards or 1, tables=names, slots=slots, progress=progress
         )
         staging.remove(location, [*theirs, (staging.INCOMPLETE,)])
         return written

@@ -3,7 +3,7 @@
 import numpy as np
 
 from keras_kv_ckpt.table.kernels.layout import COUNT, FREE, KEY, UPDATED
-from keras_kv_ckpt.table.keys import mix
+from keras_kv_ckpt.table.keys import hashes_of, mix
 from keras_kv_ckpt.table.rows import Ints, chunk_rows
 from keras_kv_ckpt.table.store import Store
 
@@ -70,5 +70,5 @@ class OldestFirst:
 def ranks(store: Store, rows: Ints) -> Ints:
     """The pairs by which records are ordered: the clock at their last update, and what breaks ties."""
     meta = store.meta.take(rows, axis=0)
-    ties = mix(mix(meta[:, KEY].view(np.uint64))) >> np.uint64(1)  # twice, so as not to follow the owners
+    ties = mix(hashes_of(meta[:, KEY])) >> np.uint64(1)  # twice, so as not to follow the owners
     return np.stack([meta[:, UPDATED], ties.view(np.int64)], axis=1)

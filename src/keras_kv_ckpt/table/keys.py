@@ -5,12 +5,14 @@ from typing import Any
 
 import farmhash
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from keras_kv_ckpt.table.rows import Ints, Keys
 
 STRING_KEYS = 2**63 - 1
 BUCKETS = 4096
+
+Hashes = NDArray[np.uint64]
 
 _KEYS_PER_BUCKET = np.uint64(2**64 // BUCKETS)
 _SHIFTS = np.uint64(30), np.uint64(27), np.uint64(31)
@@ -24,6 +26,12 @@ def mix(bits: Any) -> Any:
     return bits ^ (bits >> _SHIFTS[2])
 
 
+def hashes_of(keys: Keys) -> Hashes:
+    """No two keys have the same."""
+    hashes: Hashes = mix(keys.view(np.uint64))
+    return hashes
+
+
 def bucket_of_hash(mixed: Any) -> Any:
     return mixed // _KEYS_PER_BUCKET
 
@@ -33,7 +41,7 @@ def owner_of_bucket(bucket: Any, num_workers: Any) -> Any:
 
 
 def buckets_of(keys: Keys) -> Ints:
-    buckets: Ints = bucket_of_hash(mix(keys.view(np.uint64))).view(np.int64)
+    buckets: Ints = bucket_of_hash(hashes_of(keys)).view(np.int64)
     return buckets
 
 
@@ -45,6 +53,12 @@ def owners_of(keys: Keys, num_workers: int) -> Ints:
 def owned_buckets(worker: int, num_workers: int) -> range:
     """The contiguous run of buckets whose owner is `worker`."""
     return range(-(-worker * BUCKETS // num_workers), -(-(worker + 1) * BUCKETS // num_workers))
+
+
+def windows(buckets: range, amount: int, limit: int) -> list[range]:
+    """Cuts `buckets` into runs that hold about `limit` each, of an `amount` spread over all buckets."""
+    width = max(1, BUCKETS * limit // max(1, amount))
+    return [buckets[start : start + width] for start in range(0, len(buckets), width)]
 
 
 def as_keys(ids: ArrayLike, mask_zero: bool = False) -> Keys:

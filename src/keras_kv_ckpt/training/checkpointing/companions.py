@@ -13,13 +13,13 @@ from keras.callbacks import (
     SwapEMAWeights,
 )
 
-from keras_kv_ckpt.checkpoint.background import logger
 from keras_kv_ckpt.checkpoint.directory import list_checkpoints
 from keras_kv_ckpt.checkpoint.load import load_table
 from keras_kv_ckpt.checkpoint.native import NativeCheckpoint
 from keras_kv_ckpt.checkpoint.retention import Needed
 from keras_kv_ckpt.errors import CheckpointError
 from keras_kv_ckpt.internals.fitting import has_swapped, set_has_swapped
+from keras_kv_ckpt.log import logger
 from keras_kv_ckpt.table.table import KvTable
 from keras_kv_ckpt.training import stock_saving
 from keras_kv_ckpt.training.checkpointing.inventory import Inventory

@@ -11,12 +11,12 @@ import numpy as np
 import tensorflow as tf
 from msgspec.structs import replace
 
-from keras_kv_ckpt.checkpoint.background import logger
 from keras_kv_ckpt.checkpoint.directory import open_native, resume_candidates
 from keras_kv_ckpt.checkpoint.native import NativeCheckpoint
 from keras_kv_ckpt.distribute.workers import Workers
 from keras_kv_ckpt.errors import CheckpointError, DamagedCheckpointError
 from keras_kv_ckpt.internals.fitting import print_message
+from keras_kv_ckpt.log import logger
 from keras_kv_ckpt.training.checkpointing import optimizers, place, restoring, variables
 from keras_kv_ckpt.training.checkpointing.agreement import together
 from keras_kv_ckpt.training.checkpointing.batches import Batches

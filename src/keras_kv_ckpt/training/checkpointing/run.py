@@ -7,10 +7,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_kv_ckpt.checkpoint.background import logger, wait_for_saves
+from keras_kv_ckpt.checkpoint.background import wait_for_saves
 from keras_kv_ckpt.distribute.workers import WorkerError
 from keras_kv_ckpt.errors import CheckpointError
 from keras_kv_ckpt.internals.fitting import EpochSource, set_initial_epoch
+from keras_kv_ckpt.log import logger
 from keras_kv_ckpt.training.checkpointing import optimizers, restoring, resuming, variables
 from keras_kv_ckpt.training.checkpointing.batches import Batches, Execution
 from keras_kv_ckpt.training.checkpointing.companions import Companions

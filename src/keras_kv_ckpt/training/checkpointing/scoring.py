@@ -6,10 +6,10 @@ from typing import Any, Literal
 
 import keras
 
-from keras_kv_ckpt.checkpoint.background import logger
 from keras_kv_ckpt.checkpoint.manifest import Ranking
 from keras_kv_ckpt.checkpoint.native import NativeCheckpoint
 from keras_kv_ckpt.internals.fitting import is_better_higher
+from keras_kv_ckpt.log import logger
 from keras_kv_ckpt.training.checkpointing.options import DEFAULT_MONITOR, Options
 
 

@@ -7,7 +7,6 @@ from typing import TypeVar
 
 import keras
 
-from keras_kv_ckpt.checkpoint.background import logger
 from keras_kv_ckpt.checkpoint.base import Checkpoint
 from keras_kv_ckpt.checkpoint.native import NativeCheckpoint
 from keras_kv_ckpt.checkpoint.storage import PathLike
@@ -15,6 +14,7 @@ from keras_kv_ckpt.errors import CheckpointError
 from keras_kv_ckpt.formats.foreign import saved_name
 from keras_kv_ckpt.formats.hints import Dim, Dtype
 from keras_kv_ckpt.formats.opening import open_checkpoint
+from keras_kv_ckpt.log import logger
 from keras_kv_ckpt.training.checkpointing import restoring, variables
 from keras_kv_ckpt.training.checkpointing.agreement import together
 from keras_kv_ckpt.training.checkpointing.importing import KeyMap, TableImport

@@ -20,7 +20,7 @@ from keras_kv_ckpt.training import (
     input_casts,
     optimizer_hook,
     running,
-    stock_saving,
+    weight_records,
 )
 from keras_kv_ckpt.training.checkpointing import fit_hook
 from keras_kv_ckpt.training.variable import KvVariable
@@ -73,7 +73,7 @@ def _set_weights(stock: Callable[..., None], layer: keras.Layer, weights: Sequen
     pairs = list(zip(layer.weights, weights, strict=False))
     for variable, value in pairs:
         if isinstance(variable, KvVariable):
-            stock_saving.check_records(variable.table, value)
+            weight_records.check_records(variable.table, value)
         elif variable.shape != value.shape:
             raise ValueError(
                 f"The weight {variable.path!r} has shape {variable.shape}. Received: {value.shape}"

@@ -14,7 +14,7 @@ from keras_kv_ckpt.table import memory, parallel
 from keras_kv_ckpt.table.initial import pool_rows
 from keras_kv_ckpt.table.rows import MAX_DIM, Floats
 from keras_kv_ckpt.table.table import KvTable
-from keras_kv_ckpt.training import hooks, lookup, pooling, row_rules, serving, stock_saving
+from keras_kv_ckpt.training import hooks, lookup, pooling, row_rules, serving, weight_files
 from keras_kv_ckpt.training.ids import is_present, to_keys
 from keras_kv_ckpt.training.regularizer import BatchRegularizer
 from keras_kv_ckpt.training.variable import KvVariable, PoolVariable
@@ -209,11 +209,11 @@ class KvEmbedding(WatchedLayer):
 
     def save_own_variables(self, store: Any) -> None:
         self.embeddings.require_whole_table("Keras's own saving")
-        stock_saving.save_to_store(self.table, store)
+        weight_files.save_to_store(self.table, store)
 
     def load_own_variables(self, store: Any) -> None:
         self.embeddings.require_whole_table("Keras's own loading")
-        self.pool.assign(stock_saving.load_from_store(self.table, store, self.name))
+        self.pool.assign(weight_files.load_from_store(self.table, store, self.name))
         self.embeddings.set_slot_owner(None)
 
     def get_config(self) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from keras_kv_ckpt.distribute.workers import Workers
 from keras_kv_ckpt.internals.layers import WatchedVariable
 from keras_kv_ckpt.table.rows import Floats
 from keras_kv_ckpt.table.table import KvTable
-from keras_kv_ckpt.training import stock_saving
+from keras_kv_ckpt.training import weight_records
 
 _anchors: weakref.WeakValueDictionary[int, "KvVariable"] = weakref.WeakValueDictionary()
 
@@ -90,12 +90,12 @@ class KvVariable(WatchedVariable):
     def numpy(self) -> NDArray[np.void]:
         """A copy of the rows: a record array with the fields `key`, `count`, `age` and `values`."""
         self.require_whole_table("`get_weights`")
-        return stock_saving.to_records(self.table)
+        return weight_records.to_records(self.table)
 
     def assign(self, value: Any) -> Any:
         """Replaces the rows by what `numpy` returned. Keys that stay keep their slots."""
         self.require_whole_table("`set_weights`")
-        stock_saving.from_records(self.table, value)
+        weight_records.from_records(self.table, value)
         return value
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:

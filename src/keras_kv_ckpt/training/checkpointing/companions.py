@@ -21,7 +21,7 @@ from keras_kv_ckpt.errors import CheckpointError
 from keras_kv_ckpt.internals.fitting import has_swapped, set_has_swapped
 from keras_kv_ckpt.log import logger
 from keras_kv_ckpt.table.table import KvTable
-from keras_kv_ckpt.training import stock_saving
+from keras_kv_ckpt.training import weight_records
 from keras_kv_ckpt.training.checkpointing.inventory import Inventory
 from keras_kv_ckpt.training.checkpointing.matching import Match
 from keras_kv_ckpt.training.checkpointing.record import Progress, Record
@@ -138,7 +138,7 @@ def _weights_in(checkpoint: NativeCheckpoint, parts: Inventory) -> list[Any]:
         layer.embeddings.require_whole_table("`restore_best_weights`")
         table = KvTable(layer.table.dim)
         load_table(table, checkpoint, match.tables[name], slots={}, sections=["rows"])
-        values[id(layer.embeddings)] = stock_saving.to_records(table)
+        values[id(layer.embeddings)] = weight_records.to_records(table)
         values[id(layer.pool)] = layer.table.pool
     model: keras.Layer = parts.model
     return [values[id(weight)] for weight in model.weights]

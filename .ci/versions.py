@@ -29,6 +29,8 @@ TESTS = [
     "tests/publish/test_lookups.py",
     "tests/cli",
     "tests/training/test_bridge.py",
+    "tests/training/test_dispatch.py",
+    "tests/training/test_archives.py",
     "tests/training/test_stock_saving.py",
     "tests/distribute/test_training.py",
     "tests/models",

@@ -104,22 +104,23 @@ class StepTimer(keras.callbacks.Callback):
 
 def pauses(subject: Subject, folder: Path) -> dict:
     """The time from one step's end to the next, around full saves in the background of `fit`."""
-    steps = FIT_STEPS * (FIT_SAVES + 1)
+    steps = FIT_STEPS * (FIT_SAVES + 2)
     ids = measure.keys_at(subject.random.integers(0, subject.size, (FIT_STEPS // 10, FIT_BATCH)))
     batches = ((ids[step % len(ids)], np.ones(FIT_BATCH, np.float32)) for step in range(steps))
     timer, saver = StepTimer(), kv.KvCheckpoint(folder, save_freq=FIT_STEPS, incremental=False, max_to_keep=1)
     subject.model.fit(batches, steps_per_epoch=steps, callbacks=[saver, timer], shuffle=False, verbose=0)
     gaps = np.diff(timer.ends)
-    # Each period starts just before a save does, wherever the model's step count stood.
-    periods = [gaps[start - 10 : start - 10 + FIT_STEPS] for start in range(FIT_STEPS, steps, FIT_STEPS)]
-    usual = np.median(gaps[FIT_STEPS // 2 : FIT_STEPS - 10])
+    # Saves follow the model's step count, which did not start at 0. Each period starts just before one.
+    first = FIT_STEPS - (kv.open_checkpoint(folder).step - steps) % FIT_STEPS
+    starts = range(first + FIT_STEPS - 4, steps - FIT_STEPS, FIT_STEPS)
+    periods = [gaps[start : start + FIT_STEPS] for start in starts]
+    quiet = np.concatenate([period[-FIT_STEPS // 4 :] for period in periods])
+    usual = np.median(quiet)
     return {
         "step": usual,
-        "pause": [period[:12].max() - usual for period in periods],
+        "pause": [period[:5].max() - usual for period in periods],  # that step, and the two after it
         "slowest step": max(period.max() for period in periods),
-        "lost": [
-            period.sum() - len(period) * gaps[FIT_STEPS // 2 : FIT_STEPS - 10].mean() for period in periods
-        ],
+        "lost": [period.sum() - len(period) * quiet.mean() for period in periods],
     }
 
 

@@ -22,8 +22,9 @@ from benchmarks.each_feature.measuring import (
 
 
 def scale() -> Iterator[Result]:
-    times = {size: step(trained(size)[0], known_ids(size, (24, *LARGE))) for size in (10**6, 10**7)}
-    yield Result("step, 10 M keys", times[10**7], "1 M keys", times[10**6])
+    subjects = [(trained(size)[0], known_ids(size, (24, *LARGE))) for size in (10**6, 10**7)]
+    small, large = np.median([[step(*subject) for subject in subjects] for _ in range(5)], axis=0)  # in turns
+    yield Result("step, 10 M keys", large, "1 M keys", small)
 
 
 def growth() -> Iterator[Result]:

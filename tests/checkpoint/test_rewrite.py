@@ -1,5 +1,3 @@
-import tracemalloc
-
 import numpy as np
 import pytest
 
@@ -13,6 +11,7 @@ from keras_kv_ckpt.checkpoint.rewrite import rewrite
 from keras_kv_ckpt.checkpoint.writer import Writer
 from keras_kv_ckpt.table.rows import Rows
 from tests.checkpoint.helpers import DIM, files, load, new_table, records, save, state, train
+from tests.memory import peak_bytes
 
 
 class Foreign(Checkpoint):
@@ -111,15 +110,6 @@ def test_differences_between_formats(tmp_path, small_buffers):
     assert sorted(key for each in found for key in each.added.keys) == [10_000, 10_001, 10_002]
     assert [key for each in found for key in each.changed.keys] == [77]
     assert sorted(key for each in found for key in each.removed) == [0, 1]
-
-
-def peak_bytes(action):
-    tracemalloc.start()
-    try:
-        action()
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
 
 
 def test_converting_holds_no_whole_table(tmp_path, small_buffers):

@@ -1,7 +1,6 @@
 """`.keras` files of models with tables, whose weights are read and written inside the archive."""
 
 import io
-import tracemalloc
 import zipfile
 
 import h5py
@@ -11,6 +10,7 @@ import pytest
 
 import keras_kv_ckpt as kv
 from keras_kv_ckpt.training import archives
+from tests.memory import peak_bytes
 
 WEIGHTS = "model.weights.h5"
 
@@ -25,16 +25,6 @@ def assert_holds(model, size):
     table = model.layers[0].table
     assert len(table) == size
     assert (table.lookup(np.arange(size)) == np.arange(size)[:, None]).all()
-
-
-def peak_bytes(action):
-    """Tables are mapped memory, which this does not count."""
-    tracemalloc.start()
-    try:
-        action()
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
 
 
 def test_no_route_holds_the_file_in_memory(tmp_path):

@@ -42,7 +42,7 @@ def install() -> None:
     for name in ("train_function", "test_function", "predict_function"):
         _wrap(keras.Model, f"make_{name}", functools.partial(_make_function, name))
     build_from_one_replica(_is_distributed)
-    open_archived_weights_with(archives.open_member, _has_tables)
+    open_archived_weights_with(archives.open_member, KvVariable.any_in)
 
 
 def _wrap(owner: type, name: str, hook: Callable[..., Any]) -> None:
@@ -55,20 +55,16 @@ def _wrap(owner: type, name: str, hook: Callable[..., Any]) -> None:
     setattr(owner, name, tf.autograph.experimental.do_not_convert(method))
 
 
-def _has_tables(saveable: object) -> bool:
-    return isinstance(saveable, keras.Layer) and bool(KvVariable.all_in(saveable))
-
-
 def _is_distributed(model: keras.Model) -> bool:
     strategy = model.distribute_strategy
     if isinstance(strategy, tf.distribute.MirroredStrategy):
-        return not model.built or bool(KvVariable.all_in(model))  # its `build` may yet make a table
+        return not model.built or KvVariable.any_in(model)  # its `build` may yet make a table
     return isinstance(strategy, MultiWorkerStrategy)
 
 
 def _set_weights(stock: Callable[..., None], layer: keras.Layer, weights: Sequence[Any]) -> None:
     """Keras's own would refuse a table's records, for not having the anchor's shape."""
-    if not KvVariable.all_in(layer):
+    if not KvVariable.any_in(layer):
         return stock(layer, weights)
     pairs = list(zip(layer.weights, weights, strict=False))
     for variable, value in pairs:
@@ -88,7 +84,7 @@ def _set_weights(stock: Callable[..., None], layer: keras.Layer, weights: Sequen
 
 
 def _refuse_state_tree(stock: Callable[..., Any], model: keras.Model, *args: Any, **kwargs: Any) -> Any:
-    if KvVariable.all_in(model):
+    if KvVariable.any_in(model):
         raise ValueError(
             "A state tree, and so `OrbaxCheckpoint`, cannot hold the rows of a `KvEmbedding`. Use "
             "`kv.KvCheckpoint`, or `kv.save` and `kv.restore`."
@@ -105,7 +101,7 @@ def _with_original_errors(stock: Callable[..., Any], model: keras.Model, *args: 
             raise lost_worker(error) from None
         raise
     except tf.errors.UnimplementedError as error:
-        if "Cast string to float" in error.message and KvVariable.all_in(model):
+        if "Cast string to float" in error.message and KvVariable.any_in(model):
             raise ValueError(
                 'The model takes floats, and was given strings. Declare `keras.Input(..., dtype="string")`.'
             ) from error
@@ -118,10 +114,10 @@ def _make_function(name: str, stock: Callable[..., Any], model: keras.Model, for
     if step is before:
         return result
     if name == "predict_function":
-        step = dispatch.direct_on_data(step) if _has_tables(model) else step
+        step = dispatch.direct_on_data(step) if KvVariable.any_in(model) else step
     elif model.steps_per_execution > 1:
         step = dispatch.looping_in_python(step) if _is_distributed(model) else step
-    elif _has_tables(model):
+    elif KvVariable.any_in(model):
         step = dispatch.direct_on_iterator(model, step)
     setattr(model, name, step)
     return result

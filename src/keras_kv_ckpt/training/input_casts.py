@@ -47,8 +47,7 @@ def _sources_of_ids(model: keras.Model) -> set[int]:
     """The `id` of each symbolic tensor that reaches a table through integers alone."""
     sources: set[int] = set()
     for operation, inputs, outputs in calls_from_last_to_first(model):
-        has_table = isinstance(operation, keras.Layer) and KvVariable.all_in(operation)
-        if has_table or any(id(output) in sources for output in outputs):
+        if KvVariable.any_in(operation) or any(id(output) in sources for output in outputs):
             sources |= {id(tensor) for tensor in inputs if keras.backend.is_int_dtype(tensor.dtype)}
     return sources
 

@@ -52,6 +52,11 @@ class KvVariable(WatchedVariable):
     def all_in(layer: keras.Layer) -> list["KvVariable"]:
         return [weight for weight in layer.weights if isinstance(weight, KvVariable)]
 
+    @staticmethod
+    def any_in(candidate: object) -> bool:
+        """Whether it is a layer or a model with a table."""
+        return isinstance(candidate, keras.Layer) and bool(KvVariable.all_in(candidate))
+
     def check_slot_owner(self, optimizer: keras.Optimizer, slots: Mapping[str, float]) -> None:
         if (slots or optimizer.gradient_accumulation_steps) and optimizer in self._former_owners:
             raise ValueError(

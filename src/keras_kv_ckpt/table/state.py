@@ -187,8 +187,7 @@ class TableState:
                     raise ValueError(
                         f"Expected {name} of shape {(len(rows), store.dim)}. Received: {values.shape}"
                     )
-            if self.mask_zero and not rows.keys.all():
-                rows = rows[rows.keys != 0]
+            rows = self.without_padding(rows)
             keys = for_kernels(rows.keys, np.int64)
             counts, waiting = rows.counts, self._stores["waiting"]
             if section == "rows" and len(waiting):
@@ -197,6 +196,10 @@ class TableState:
             store.write(Rows(keys, rows.values, rows.slots, counts, rows.ages), self.clock)
             if self.fault is None:  # a chain of increments may pass through larger states than it ends in
                 self._after_writes()
+
+    def without_padding(self, rows: Rows) -> Rows:
+        """Under `mask_zero`, key 0 is never stored."""
+        return rows[rows.keys != 0] if self.mask_zero and not rows.keys.all() else rows
 
     def unload(self, keys: Keys, section: Section = "rows") -> int:
         """Removes keys from one section, and returns how many it had."""

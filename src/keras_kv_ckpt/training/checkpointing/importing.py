@@ -88,7 +88,7 @@ class TableImport:
 
     def _upsert(self) -> int:
         table, count = self._anchor.table, 0
-        for rows in map(self._without_padding, self._rows()):
+        for rows in map(table.without_padding, self._rows()):
             slots = {
                 slot: rows.slots[slot] if slot in self.taken_slots else np.full_like(rows.values, initial)
                 for slot, initial in table.slots.items()
@@ -112,7 +112,7 @@ class TableImport:
 
         def with_starts() -> Iterator[tuple[int, Rows]]:
             start = 0
-            for rows in map(self._without_padding, saved.rows):
+            for rows in map(table.without_padding, saved.rows):
                 yield start, rows
                 start += len(rows)
 
@@ -130,9 +130,6 @@ class TableImport:
         for slot in self.taken_slots:
             list(ordered_map(partial(set_slot, slot), saved.slots.get(slot, ()), parallel.threads()))
         return size
-
-    def _without_padding(self, rows: Rows) -> Rows:
-        return rows[rows.keys != 0] if self._anchor.table.mask_zero and not rows.keys.all() else rows
 
     def _require_finite(self, *arrays: Floats) -> None:
         if not all(np.isfinite(array).all() for array in arrays):
